@@ -1,0 +1,266 @@
+/* libpace: piecewise polynomial approximation on NVIDIA GPUs and on the CPU.
+ *
+ * Memory   The caller owns every buffer. libpace allocates no device memory and keeps no pointer
+ *          once a call's work has run. Structs may be reused as soon as the call returns.
+ * Threads  Any function may be called from any thread at any time, also on one table.
+ * Streams  CUDA work is queued on the context's stream without waiting, and can be captured in a
+ *          graph. The calling thread's current device is left as it was.
+ * Errors   Arguments are checked before anything is written. The one late error: partition
+ *          points in device memory are checked by the kernel, and bad ones give a result of NaN.
+ * Structs  Zero is the default of every optional field, so start from `= {0}`.
+ */
+#ifndef PACE_H
+#define PACE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define PACE_API __attribute__((visibility("default")))
+#else
+#define PACE_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  PACE_MAX_PIECES = 1048576,
+  PACE_MAX_DEGREE = 255,
+  PACE_MAX_COEFFS = 16777216, /* pieces * (degree + 1) */
+  PACE_MAX_DERIVATIVE = 15,
+  PACE_MAX_NDIM = 64
+};
+
+/* ---- Errors and versions ---------------------------------------------------------------- */
+
+typedef int32_t pace_status;
+enum {
+  PACE_OK = 0,
+  PACE_ERROR_ARGUMENT = 1,    /* a NULL pointer, a bad size or enum value, a bad table, ... */
+  PACE_ERROR_UNAVAILABLE = 2, /* built without CUDA, or there is no driver or no such GPU */
+  PACE_ERROR_MEMORY = 3,
+  PACE_ERROR_CUDA = 4,
+  PACE_ERROR_CAPTURE = 5, /* the call cannot be part of a CUDA graph */
+  PACE_ERROR_INTERNAL = 6
+};
+
+/* A sentence on this thread's latest failure. Never NULL; valid until its next failure. */
+PACE_API const char* pace_last_error(void);
+
+/* "major.minor.patch". */
+PACE_API const char* pace_version(void);
+
+/* The GPU code built in, such as "sm_80 sm_90 compute_90"; "" in a build without CUDA. */
+PACE_API const char* pace_cuda_architectures(void);
+
+/* Counts the GPUs. Without any, *count is 0 and PACE_ERROR_UNAVAILABLE says why. */
+PACE_API pace_status pace_cuda_device_count(int32_t* count);
+
+/* Writes a GPU's name, cut to `capacity` bytes with its terminator. */
+PACE_API pace_status pace_cuda_device_name(int32_t device, char* name, size_t capacity);
+
+/* ---- Arrays ----------------------------------------------------------------------------- */
+
+typedef int32_t pace_dtype;
+enum { PACE_FLOAT32 = 0, PACE_FLOAT64 = 1, PACE_FLOAT16 = 2, PACE_BFLOAT16 = 3 };
+
+/* A view of memory. Any alignment and any strides will do, zero and negative ones included. */
+typedef struct pace_array {
+  void* data; /* the element at index 0; may be NULL if the array is empty */
+  pace_dtype dtype;
+  int32_t ndim;
+  const int64_t* shape;   /* may be NULL if ndim is 0 */
+  const int64_t* strides; /* in bytes; NULL means row-major and contiguous */
+} pace_array;
+
+/* ---- Where a call runs ------------------------------------------------------------------ */
+
+typedef int32_t pace_backend;
+enum { PACE_CPU = 0, PACE_CUDA = 1 };
+
+enum {
+  /* Find pieces by the plain linear scan: same bits, no plan, no workspace. */
+  PACE_LINEAR_SCAN = 1,
+  /* Coefficient gradients get the same bits on every run, at some cost in speed on a GPU. */
+  PACE_DETERMINISTIC = 2,
+  /* Skip asking the driver whether the GPU can reach each pointer. */
+  PACE_TRUST_POINTERS = 4
+};
+
+/* Every array of a call, the table's included, lives where the call runs.
+ * A NULL context means the CPU. */
+typedef struct pace_context {
+  pace_backend backend;
+  int32_t device;  /* the GPU's ordinal */
+  void* stream;    /* a cudaStream_t; NULL is the legacy default stream */
+  void* workspace; /* 16-byte aligned device scratch, see pace_workspace_bytes; may be NULL */
+  size_t workspace_bytes;
+  uint32_t flags;
+} pace_context;
+
+/* ---- Tables ----------------------------------------------------------------------------- */
+
+/* Coefficients run from the highest power down. */
+typedef int32_t pace_layout;
+enum {
+  PACE_AOS = 0,    /* contiguous (pieces, degree + 1) */
+  PACE_SOA = 1,    /* contiguous (degree + 1, pieces) */
+  PACE_STRIDED = 2 /* the table's three strides apply */
+};
+
+/* What x beyond the outer points gets. An outer point is inside, also once rounded to x's dtype. */
+typedef int32_t pace_outside;
+enum {
+  PACE_OUTSIDE_EXTEND = 0,
+  PACE_OUTSIDE_CLAMP = 1,
+  PACE_OUTSIDE_NAN = 2,
+  PACE_OUTSIDE_PERIODIC = 3 /* needs finite, distinct outer points */
+};
+
+/* Range reduction: the pieces p cover one short interval and serve the whole real line.
+ * It needs PACE_OUTSIDE_EXTEND. Zero, negative, subnormal and infinite x get IEEE's results. */
+typedef int32_t pace_reduction;
+enum {
+  PACE_REDUCE_NONE = 0,
+  PACE_REDUCE_EXP = 1,        /* x = r + n ln 2, |r| <= ln 2 / 2:  p(r) 2^n */
+  PACE_REDUCE_RECIPROCAL = 2, /* |x| = m 2^e, 1 <= m < 2:          sign(x) p(m) 2^-e */
+  PACE_REDUCE_SQRT = 3,       /* x = m 4^h, 1 <= m < 4:            p(m) 2^h */
+  PACE_REDUCE_RSQRT = 4       /* likewise:                         p(m) 2^-h */
+};
+
+typedef int32_t pace_arithmetic;
+enum {
+  /* The piece is the count of interior points <= x, compared exactly. Horner takes one fused
+   * multiply-add a step, in float64 if x or the coefficients are float64 and else in float32,
+   * and the result is rounded once to x's dtype. NaN gives NaN; an infinity, the piece's limit. */
+  PACE_ARITHMETIC_WIDE = 0,
+  /* The PACE hardware unit: ties go left with +0 above -0, and each step is rounded to the
+   * coefficients' dtype, which x must share. In a reduction the result takes x's sign, and
+   * |x| < eps gives eps_const. No origins, outside mode, float64 or PACE_REDUCE_EXP. */
+  PACE_ARITHMETIC_PACE = 1
+};
+
+typedef struct pace_table {
+  int64_t pieces;
+  int32_t degree;
+  pace_layout layout;
+  const void* coeffs;
+  /* pieces + 1 values: non-decreasing, no NaN, only the outer two infinite. */
+  const void* points;
+  /* NULL, or one contiguous value a piece, which is then evaluated at x - origins[i].
+   * They are float64 if the coefficients are, else float32. */
+  const void* origins;
+  pace_dtype coeffs_dtype;
+  pace_dtype points_dtype;
+  int64_t piece_stride; /* these three in bytes, for PACE_STRIDED only */
+  int64_t power_stride;
+  int64_t point_stride;
+  pace_outside outside;
+  pace_reduction reduction;
+  pace_arithmetic arithmetic;
+  /* n > 0 makes the table stand for its n-th derivative. It is 0 where x is clamped, and that of
+   * the unrounded polynomial under PACE_ARITHMETIC_PACE. One plan serves every n. */
+  int32_t derivative;
+  double eps;
+  double eps_const;
+  /* NULL, or this table's plan from pace_prepare, 16-byte aligned. coeffs, points and origins
+   * are then not read and may be NULL; the other fields must be those it was prepared from. */
+  const void* plan;
+  pace_dtype plan_dtype; /* the x_dtype it was prepared for */
+} pace_table;
+
+/* Checks a table in host memory, its partition points included. */
+PACE_API pace_status pace_check_table(const pace_table* table);
+
+/* A plan is a table that has been checked, indexed and converted for one dtype of x: the
+ * quickest way to call. It is plain bytes, valid at any address on the host or a GPU, for this
+ * version of libpace only. Both the table and `plan` are in host memory here. */
+PACE_API pace_status pace_plan_bytes(const pace_table* table, pace_dtype x_dtype, size_t* bytes);
+PACE_API pace_status pace_prepare(const pace_table* table, pace_dtype x_dtype, void* plan,
+                                  size_t bytes);
+
+/* Transposes coefficients: (pieces, degree + 1) to (degree + 1, pieces), and back. */
+PACE_API pace_status pace_aos2soa(const pace_array* aos, const pace_array* soa,
+                                  const pace_context* context);
+PACE_API pace_status pace_soa2aos(const pace_array* soa, const pace_array* aos,
+                                  const pace_context* context);
+
+/* ---- Evaluating ------------------------------------------------------------------------- */
+
+/* out = table(x), or table(x) * gate unless `gate` is NULL. All share one shape and dtype.
+ * table(x) is rounded to that dtype before the product; a derivative is not.
+ * `out` may be the very same view as an input; any other overlap is refused.
+ * Every back end, layout and path gives the same bits, NaN payloads and the sign of zero aside. */
+PACE_API pace_status pace_evaluate(const pace_table* table, const pace_array* x,
+                                   const pace_array* gate, const pace_array* out,
+                                   const pace_context* context);
+
+/* pace_evaluate on `count` contiguous elements. */
+PACE_API pace_status pace_evaluate_contiguous(const pace_table* table, pace_dtype dtype,
+                                              int64_t count, const void* x, void* out,
+                                              const pace_context* context);
+
+/* The gradients of sum(grad_out * table(x)), in one pass. Either result may be NULL.
+ * grad_x is like x. grad_coeffs is (pieces, degree + 1) of any dtype, and is overwritten; its
+ * sums are within 1e-4 of the sum of their terms' magnitudes (1e-12 in float64 arithmetic).
+ * On a GPU grad_coeffs needs the workspace. Partition points have no gradient. */
+PACE_API pace_status pace_gradient(const pace_table* table, const pace_array* x,
+                                   const pace_array* grad_out, const pace_array* grad_x,
+                                   const pace_array* grad_coeffs, const pace_context* context);
+
+typedef int32_t pace_operation;
+enum {
+  PACE_EVALUATE = 0,       /* also pace_gradient without grad_coeffs */
+  PACE_GRADIENT_COEFFS = 1 /* pace_gradient with grad_coeffs */
+};
+
+/* The scratch that a call on `count` elements wants: bounded whatever the count, and 0 on the
+ * CPU or to evaluate a plan. PACE_EVALUATE also runs without it, slower, with the same bits.
+ * It reads the table's and the context's fields, but no memory that they point to. */
+PACE_API pace_status pace_workspace_bytes(const pace_table* table, pace_operation operation,
+                                          pace_dtype x_dtype, int64_t count,
+                                          const pace_context* context, size_t* bytes);
+
+/* ---- Row operations --------------------------------------------------------------------- */
+
+/* These run in float64 if x or a table is float64, else in float32. On a GPU each table needs a
+ * plan prepared for that dtype. A PACE_ARITHMETIC_PACE table has its input rounded to its format.
+ * `out` is like x, and may be the very same view. */
+
+/* exp(x - max) * reciprocal(sum) along `axis`; a negative axis counts from the end. A difference
+ * at which the true exp underflows, or that is below the exp table's first point, gives 0. */
+PACE_API pace_status pace_softmax(const pace_table* exp, const pace_table* reciprocal,
+                                  const pace_array* x, int32_t axis, const pace_array* out,
+                                  const pace_context* context);
+
+/* (x - mean) * rsqrt(variance + eps) * weight + bias along the last axis.
+ * `weight` and `bias` are NULL, or 1-d of any dtype. */
+PACE_API pace_status pace_layer_norm(const pace_table* rsqrt, const pace_array* x,
+                                     const pace_array* weight, const pace_array* bias, double eps,
+                                     const pace_array* out, const pace_context* context);
+
+/* x * rsqrt(mean(x^2) + eps) * weight along the last axis. */
+PACE_API pace_status pace_rms_norm(const pace_table* rsqrt, const pace_array* x,
+                                   const pace_array* weight, double eps, const pace_array* out,
+                                   const pace_context* context);
+
+/* ---- For callers without the CUDA runtime; these need a PACE_CUDA context ---------------- */
+
+/* Queues a copy to the device. `source` is pageable host memory, free to reuse on return.
+ * It may synchronise, and gives PACE_ERROR_CAPTURE while the stream is being captured. */
+PACE_API pace_status pace_upload(void* destination, const void* source, size_t bytes,
+                                 const pace_context* context);
+
+/* Waits for the context's stream, or for all work on its device if `whole_device` is not 0. */
+PACE_API pace_status pace_synchronize(const pace_context* context, int32_t whole_device);
+
+/* Sets *capturing to 1 if the context's stream is being captured in a graph, else to 0. */
+PACE_API pace_status pace_is_capturing(const pace_context* context, int32_t* capturing);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* PACE_H */
