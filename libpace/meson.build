@@ -1,0 +1,76 @@
+pace_include = include_directories('include')
+for_python = get_option('python')
+
+sources = files(
+  'src/api_evaluate.cpp',
+  'src/api_system.cpp',
+  'src/api_table.cpp',
+  'src/cpu/backend.cpp',
+  'src/cpu/evaluate.cpp',
+  'src/cpu/gradient.cpp',
+  'src/cpu/prepare.cpp',
+  'src/cpu/threads.cpp',
+  'src/failure.cpp',
+  'src/geometry.cpp',
+  'src/overlap.cpp',
+  'src/table.cpp',
+  'src/view.cpp',
+)
+includes = [pace_include, include_directories('src')]
+dependencies = [dependency('threads')]
+defines = ['-DPACE_VERSION="@0@"'.format(meson.project_version())]
+cuda_args = []
+architecture_names = false
+
+if add_languages('cuda', native: false, required: get_option('cuda'))
+  subdir('src/cuda')
+elif get_option('cuda').auto()
+  warning('nvcc was not found on PATH: building for the CPU only')
+endif
+
+if for_python
+  python = import('python').find_installation(pure: false, modules: ['cffi'])
+  package_dir = python.get_install_dir() / '_libpace'
+  # A wheel holds no symbolic links, so its copy has no version in its name.
+  placement = {'install_dir': package_dir}
+else
+  placement = {'version': meson.project_version(), 'soversion': '0'}
+endif
+
+exports = meson.current_source_dir() / 'exports.map'
+libpace = shared_library(
+  'pace',
+  sources,
+  include_directories: includes,
+  # Every fused multiply-add is spelled out, so that all back ends give the same bits.
+  cpp_args: defines + ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math'],
+  cuda_args: defines + cuda_args,
+  gnu_symbol_visibility: 'inlineshidden',
+  dependencies: dependencies,
+  link_args: ['-Xlinker', '--version-script=' + exports],
+  link_depends: exports,
+  install: true,
+  kwargs: placement,
+)
+
+if for_python
+  install_data('include/pace.h', install_dir: package_dir / 'include', install_tag: 'python-runtime')
+  install_data('python/__init__.py', install_dir: package_dir, install_tag: 'python-runtime')
+  custom_target(
+    input: ['python/declare.py', 'include/pace.h', 'python/dlpack.cdef'],
+    output: 'declarations.py',
+    command: [python, '@INPUT@', '@OUTPUT@'],
+    install: true,
+    install_dir: package_dir,
+    install_tag: 'python-runtime',
+  )
+else
+  install_headers('include/pace.h')
+  import('pkgconfig').generate(
+    name: 'pace',
+    description: 'Piecewise polynomial approximation on GPUs and CPUs',
+    libraries: ['-L${libdir}', '-lpace'],
+  )
+endif
+
+summary('CUDA', architecture_names, bool_yn: true)

@@ -1,0 +1,63 @@
+// What a back end does. Arguments have been checked, except for what only it can see.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/gradient.h"
+#include "geometry.h"
+
+namespace pace {
+
+struct NamedPointer {
+  const char* name;
+  const void* pointer;  // may be null
+};
+
+class Backend {
+ public:
+  // Checks whatever it can of the memory that a call is about to use.
+  virtual void inspect(const pace_table& table, const pace_context& context) const = 0;
+  virtual void inspect(std::initializer_list<NamedPointer> data,
+                       const pace_context& context) const = 0;
+
+  virtual size_t workspace_bytes(const pace_table& table, pace_operation operation,
+                                 pace_dtype x_dtype, int64_t count,
+                                 const pace_context& context) const = 0;
+
+  virtual void evaluate(const pace_table& table, const Geometry& geometry,
+                        const pace_context& context) const = 0;
+
+  // `slope` is the table one derivative higher. The gate is grad_out, and out, if any, grad_x.
+  virtual void differentiate(const pace_table& slope, const Geometry& geometry,
+                             const CoeffArray& grad_coeffs, const pace_context& context) const = 0;
+
+  // out = x, bit for bit.
+  virtual void copy(const Geometry& geometry, const pace_context& context) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+class GpuBackend : public Backend {
+ public:
+  virtual int device_count() const = 0;
+  virtual std::string device_name(int device) const = 0;
+  virtual void upload(void* destination, const void* source, size_t bytes,
+                      const pace_context& context) const = 0;
+  virtual void synchronize(const pace_context& context, bool whole_device) const = 0;
+  virtual bool is_capturing(const pace_context& context) const = 0;
+
+ protected:
+  ~GpuBackend() = default;
+};
+
+namespace cpu {
+const Backend& backend();
+void prepare(const pace_table& table, pace_dtype x_dtype, char* plan);
+}  // namespace cpu
+
+namespace cuda {
+const GpuBackend& backend();  // defined only in a build with CUDA
+}
+
+}  // namespace pace

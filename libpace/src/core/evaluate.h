@@ -1,0 +1,97 @@
+// The one evaluator. A Table type says where the numbers are, and provides:
+//
+//   degree, order          of the stored polynomials, and of the derivative wanted
+//   switches, *bounds      see rules.h
+//   format                 the dtype that steps are rounded to; read only if kMayBeNarrow
+//   find(key, piece)       see lookup.h
+//   subtract_origins(piece, t)
+//   fetch(piece, index, slots)    a word of the derivative's coefficients
+#pragma once
+
+#include "core/horner.h"
+#include "core/lookup.h"
+#include "core/rules.h"
+
+namespace pace {
+
+// Each element's piece, and the t that its polynomial is in powers of.
+template <class Table, class T, int N>
+PACE_HD void locate(const Table& table, const T (&x)[N], int (&piece)[N], T (&t)[N]) {
+  map_arguments(table.switches.mode, *table.bounds, x, t);
+  T key[N];
+  PACE_EACH(e, N) key[e] = t[e];
+  if (table.switches.hardware) PACE_EACH(e, N) key[e] = hardware_key(t[e]);
+  table.find(key, piece);
+  if (table.switches.has_origins) table.subtract_origins(piece, t);
+}
+
+template <class Table, class T, int N>
+PACE_HD void finish(const Table& table, const T (&x)[N], T (&y)[N]) {
+  if (table.switches.mode == Mode::kExtend) return;
+  undo_mapping(table.switches, *table.bounds, table.order, x, y);
+  if (table.order == 0) override_values(table.switches, *table.bounds, x, y);
+}
+
+template <class Table, class T, int N>
+PACE_HD void evaluate_located(const Table& table, const T (&x)[N], const int (&piece)[N],
+                              const T (&t)[N], T (&y)[N]) {
+  int any_infinite = 0;
+  PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
+  if (any_infinite) {
+    horner(table, LimitStep{}, piece, t, y);
+  } else {
+    horner(table, FusedStep{}, piece, t, y);
+  }
+  finish(table, x, y);
+}
+
+// The hardware in a format narrower than T: its input, each step and its result are rounded.
+template <class Table, class T, int N>
+PACE_HD void evaluate_narrow(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
+  T x[N], t[N];
+  int piece[N];
+  PACE_EACH(e, N) x[e] = round_to(wide_x[e], table.format);
+  locate(table, x, piece, t);
+  horner(table, NarrowStep{table.format}, piece, t, y);
+  finish(table, x, y);
+  PACE_EACH(e, N) y[e] = round_to(y[e], table.format);
+}
+
+// y = table(x), not yet rounded to x's dtype.
+template <class Table, class T, int N>
+PACE_HD void evaluate(const Table& table, const T (&x)[N], T (&y)[N]) {
+  if constexpr (Table::kMayBeNarrow) {
+    if (table.format != kDtypeOf<T> && table.order == 0) return evaluate_narrow(table, x, y);
+  }
+  T t[N];
+  int piece[N];
+  locate(table, x, piece, t);
+  evaluate_located(table, x, piece, t, y);
+}
+
+template <class Table, class T>
+PACE_HD T evaluate_one(const Table& table, T x) {
+  const T batch[1] = {x};
+  T y[1];
+  evaluate(table, batch, y);
+  return y[0];
+}
+
+// y *= gate, where a value (but not a derivative) is first rounded to x's dtype. A product of
+// 16-bit numbers is then rounded through float, as the array libraries round it.
+template <class T, int N>
+PACE_HD void apply_gate(pace_dtype dtype, int order, const T (&gate)[N], T (&y)[N]) {
+  if (order == 0 && dtype != kDtypeOf<T>) {
+    PACE_EACH(e, N) y[e] = float(round_to(y[e], dtype)) * float(gate[e]);
+  } else {
+    PACE_EACH(e, N) y[e] *= gate[e];
+  }
+}
+
+// The dtype that a table's Horner steps are rounded to.
+template <class T>
+PACE_HD pace_dtype format_of(const pace_table& table) {
+  return table.arithmetic == PACE_ARITHMETIC_PACE ? table.coeffs_dtype : kDtypeOf<T>;
+}
+
+}  // namespace pace

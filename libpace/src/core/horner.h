@@ -1,0 +1,103 @@
+// Horner's rule, over coefficients that come in 16-byte words.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace pace {
+
+// A piece's coefficients fill whole words, highest power first, after as many zeros as it takes.
+template <class T>
+struct alignas(16) Word {
+  static constexpr int kSlots = 16 / sizeof(T);
+  T slot[kSlots];
+
+  PACE_HD static constexpr int count_for(int degree) { return degree / kSlots + 1; }
+  PACE_HD static constexpr int padding_for(int degree) { return kSlots - 1 - degree % kSlots; }
+};
+
+// One word for each element of a batch, slot by slot.
+template <class T, int N>
+using Slots = T[Word<T>::kSlots][N];
+
+template <class T, int N>
+PACE_HD void put_word(const Word<T> word, int element, Slots<T, N>& slots) {
+  PACE_EACH(s, Word<T>::kSlots) slots[s][element] = word.slot[s];
+}
+
+PACE_HD constexpr int derivative_degree(int degree, int order) { return larger(degree - order, 0); }
+
+// What differentiating `order` times multiplies the coefficient of this power by.
+PACE_HD double falling_factorial(int power, int order) {
+  double product = 1;
+  PACE_NO_UNROLL
+  for (int k = 0; k < order; ++k) product *= power - k;
+  return product;
+}
+
+// Word `index` of a derivative, from coefficient(k): the k-th of the polynomial's own.
+template <class T, class Coefficient>
+PACE_HD Word<T> assemble_word(int degree, int order, int index, Coefficient coefficient) {
+  const int start =
+      index * Word<T>::kSlots - Word<T>::padding_for(derivative_degree(degree, order));
+  Word<T> word;
+  PACE_EACH(s, Word<T>::kSlots) {
+    const int k = start + s;
+    word.slot[s] = k < 0 || order > degree ? T(0) : coefficient(k);
+    if (order > 0 && k >= 0) word.slot[s] *= T(falling_factorial(degree - k, order));
+  }
+  return word;
+}
+
+struct FusedStep {
+  template <class T>
+  PACE_HD T operator()(T sum, T t, T coefficient) const {
+    return fused(sum, t, coefficient);
+  }
+};
+
+// Gives the limit at infinite t, where a leading zero must not make NaN.
+struct LimitStep {
+  template <class T>
+  PACE_HD T operator()(T sum, T t, T coefficient) const {
+    return (sum == 0) & is_infinite(t) ? coefficient : fused(sum, t, coefficient);
+  }
+};
+
+// A step rounded once to `format`, which holds the operands and is narrower than T.
+struct NarrowStep {
+  pace_dtype format;
+
+  template <class T>
+  PACE_HD T operator()(T sum, T t, T coefficient) const {
+    const double product = double(sum) * t;  // exact
+    const double total = product + coefficient;
+    const double added = total - product;
+    const double lacking = (product - (total - added)) + (coefficient - added);
+    const T rounded = T(round_to(round_to_odd(total, lacking), format));
+    return (sum == 0) & is_infinite(t) ? coefficient : rounded;
+  }
+};
+
+template <class Table, class Step, class T, int N>
+PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const T (&t)[N],
+                    T (&y)[N]) {
+  constexpr int kSlots = Word<T>::kSlots;
+  const int degree = derivative_degree(table.degree, table.order);
+  const int padding = Word<T>::padding_for(degree), words = Word<T>::count_for(degree);
+  Slots<T, N> slots;
+  table.fetch(piece, 0, slots);
+  PACE_EACH(e, N) {
+    T sum = slots[0][e];
+    PACE_UNROLL
+    for (int s = 1; s < kSlots; ++s) sum = s > padding ? step(sum, t[e], slots[s][e]) : slots[s][e];
+    y[e] = sum;
+  }
+  PACE_NO_UNROLL
+  for (int index = 1; index < words; ++index) {
+    table.fetch(piece, index, slots);
+    PACE_EACH(e, N) { PACE_EACH(s, kSlots) y[e] = step(y[e], t[e], slots[s][e]); }
+  }
+  if (degree == 0) PACE_EACH(e, N) y[e] = is_nan(t[e]) ? t[e] : y[e];
+}
+
+}  // namespace pace

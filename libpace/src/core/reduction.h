@@ -1,0 +1,81 @@
+// Range reduction: x as a short argument and a power of two.
+#pragma once
+
+#include "core/ieee.h"
+
+namespace pace {
+
+template <class T>
+struct Reduced {
+  T argument;
+  int exponent;
+};
+
+template <class T>
+struct ExpConstants;
+
+template <>
+struct ExpConstants<float> {
+  static constexpr float kLn2High = 0x1.62e430p-1f;
+  static constexpr float kLn2Low = -0x1.05c610p-29f;
+  static constexpr float kLeast = -0x1.9fe368p6f;    // below it, exp rounds to 0
+  static constexpr float kGreatest = 0x1.62e42ep6f;  // above it, exp rounds to infinity
+};
+
+template <>
+struct ExpConstants<double> {
+  static constexpr double kLn2High = 0x1.62e42fefa39efp-1;
+  static constexpr double kLn2Low = 0x1.abc9e3b39803fp-56;
+  static constexpr double kLeast = -0x1.74910d52d3051p9;
+  static constexpr double kGreatest = 0x1.62e42fefa39efp9;
+};
+
+// x = argument + exponent * ln 2, for x within a few units of exp's finite range.
+template <class T>
+PACE_HD Reduced<T> reduce_exp(T x) {
+  const T rounded = fused(x, T(0x1.71547652b82fep0), kRounder<T>);
+  const T multiple = kRounder<T> - rounded;
+  const T argument =
+      fused(multiple, ExpConstants<T>::kLn2Low, fused(multiple, ExpConstants<T>::kLn2High, x));
+  return {argument, int16_t(bits_of(rounded))};
+}
+
+template <class T>
+PACE_HD T clamp_for_exp(T x) {
+  return clamp(x, ExpConstants<T>::kLeast - 8, ExpConstants<T>::kGreatest + 8);
+}
+
+// |x| = argument * 2^exponent with the argument in [1, 2). Zero and infinity get an argument of 1
+// and an exponent so far out that scaling by it, or by half of it, saturates.
+template <class T>
+PACE_HD Reduced<T> reduce_binade(T x) {
+  using Int = typename Ieee<T>::Int;
+  constexpr int kFraction = Ieee<T>::kFractionBits, kBias = Ieee<T>::kBias;
+  const T size = magnitude(x);
+  const bool subnormal = size < power_of_two<T>(1 - kBias);
+  const Int bits = bits_of(size * (subnormal ? power_of_two<T>(kFraction) : T(1)));
+  const T argument = bit_cast<T>((bits & ((Int{1} << kFraction) - 1)) | bits_of(T(1)));
+  const int exponent = int(bits >> kFraction) - (subnormal ? kBias + kFraction : kBias);
+  return {is_nan(x) ? x : argument,
+          size == 0 ? -4 * kBias : (size == kInfinity<T> ? 4 * kBias : exponent)};
+}
+
+// The same with an even exponent and the argument in [1, 4).
+template <class T>
+PACE_HD Reduced<T> reduce_two_binades(T x) {
+  const Reduced<T> binade = reduce_binade(x);
+  return {binade.argument * (binade.exponent & 1 ? T(2) : T(1)), binade.exponent & ~1};
+}
+
+// x modulo the period, in [start, start + period] and rounded only at the ends of the work.
+PACE_HD double reduce_period(double x, double start, double period) {
+  const double offset = x - start;
+  double rest = fused(-floor(offset / period), period, offset);
+  if (!(rest >= 0 && rest < period)) {
+    rest = fmod(offset, period);
+    if (rest < 0) rest += period;
+  }
+  return start + rest;
+}
+
+}  // namespace pace

@@ -1,0 +1,42 @@
+nvcc = meson.get_compiler('cuda')
+if nvcc.version().version_compare('<12.0')
+  error('libpace needs nvcc 12.0 or later, not', nvcc.version(), '(-Dcuda=disabled builds without it)')
+endif
+
+architectures = get_option('gpu_architectures')
+if architectures.length() == 0
+  # Machine code also runs on later GPUs of its major version: 86 serves Ada's 89.
+  architectures = ['75', '80', '86', '90']
+  if nvcc.version().version_compare('>=12.8')
+    architectures += ['100', '120']
+  endif
+endif
+
+names = []
+foreach architecture : architectures
+  code = 'sm_' + architecture
+  names += code
+  cuda_args += '-gencode=arch=compute_@0@,code=@1@'.format(architecture, code)
+endforeach
+names += 'compute_' + architectures[-1]
+cuda_args += '-gencode=arch=@0@,code=@0@'.format(names[-1])
+architecture_names = ' '.join(names)
+
+defines += '-DPACE_CUDA_ARCHITECTURES="@0@"'.format(architecture_names)
+cuda_args += [
+  '-std=c++17',
+  '--fmad=false',
+  '-Xfatbin=-compress-all',
+  '-Xcompiler=-fvisibility=hidden',
+  '-DPACE_LOADS_IN_FLIGHT=@0@'.format(get_option('loads_in_flight')),
+]
+dependencies += dependency('dl')
+sources += files(
+  'backend.cu',
+  'gradient.cu',
+  'packed_double.cu',
+  'packed_float.cu',
+  'prepare.cu',
+  'runtime.cu',
+  'scalar.cu',
+)

@@ -1,0 +1,108 @@
+// 16 bytes of elements, the unit that the fast kernels move. `S` is an element as it is stored:
+// float, double, or uint16_t for both 16-bit types.
+#pragma once
+
+#include "core/dtype.h"
+#include "cuda/threads.cuh"
+
+namespace pace::cuda {
+
+struct alignas(16) Pack {
+  uint32_t word[4];
+};
+
+template <class S>
+constexpr int kPackSize = sizeof(Pack) / sizeof(S);
+
+template <class S>
+PACE_DEVICE S element_of(const Pack& pack, int e) {
+  if constexpr (sizeof(S) == 2) {
+    return uint16_t(pack.word[e / 2] >> e % 2 * 16);
+  } else if constexpr (sizeof(S) == 4) {
+    return __uint_as_float(pack.word[e]);
+  } else {
+    return __hiloint2double(pack.word[2 * e + 1], pack.word[2 * e]);
+  }
+}
+
+template <class S>
+PACE_DEVICE Pack pack_of(const S (&elements)[kPackSize<S>]) {
+  Pack pack;
+  PACE_EACH(w, 4) {
+    if constexpr (sizeof(S) == 2) {
+      pack.word[w] = __byte_perm(elements[2 * w], elements[2 * w + 1], 0x5410);
+    } else if constexpr (sizeof(S) == 4) {
+      pack.word[w] = __float_as_uint(elements[w]);
+    } else {
+      pack.word[w] = w % 2 ? __double2hiint(elements[w / 2]) : __double2loint(elements[w / 2]);
+    }
+  }
+  return pack;
+}
+
+// The 16 bytes that start `kBytes` into `low` and go on into `high`.
+template <int kBytes>
+PACE_DEVICE Pack slide(const Pack& low, const Pack& high) {
+  const auto word = [&](int w) { return w < 4 ? low.word[w % 4] : high.word[w % 4]; };
+  Pack pack;
+  PACE_EACH(w, 4) {
+    pack.word[w] = __funnelshift_r(word(w + kBytes / 4), word(w + kBytes / 4 + 1), kBytes % 4 * 8);
+  }
+  return pack;
+}
+
+// Calls visit(dtype) with a compile-time constant: one branch a pack rather than one an element.
+template <class S, class Visit>
+PACE_DEVICE auto with_constant(pace_dtype dtype, Visit visit) {
+  if constexpr (sizeof(S) > 2) {
+    return visit(std::integral_constant<pace_dtype, kDtypeOf<S>>{});
+  } else if (dtype == PACE_FLOAT16) {
+    return visit(std::integral_constant<pace_dtype, PACE_FLOAT16>{});
+  } else {
+    return visit(std::integral_constant<pace_dtype, PACE_BFLOAT16>{});
+  }
+}
+
+template <class S, class T>
+PACE_DEVICE void widen(const Pack& pack, pace_dtype dtype, T (&values)[kPackSize<S>]) {
+  with_constant<S>(dtype, [&](auto known) {
+    PACE_EACH(e, kPackSize<S>) {
+      if constexpr (sizeof(S) == 2) {
+        values[e] = from_16_bits(element_of<S>(pack, e), known.value);
+      } else {
+        values[e] = element_of<S>(pack, e);
+      }
+    }
+  });
+}
+
+PACE_DEVICE uint32_t narrow_pair(float low, float high, pace_dtype dtype) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  if (dtype == PACE_FLOAT16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return to_16_bits(low, dtype) | uint32_t(to_16_bits(high, dtype)) << 16;
+#endif
+}
+
+template <class S, class T>
+PACE_DEVICE Pack narrow(const T (&values)[kPackSize<S>], pace_dtype dtype) {
+  return with_constant<S>(dtype, [&](auto known) {
+    if constexpr (sizeof(S) == 2) {
+      Pack pack;
+      PACE_EACH(w, 4) pack.word[w] = narrow_pair(values[2 * w], values[2 * w + 1], known.value);
+      return pack;
+    } else {
+      S elements[kPackSize<S>];
+      PACE_EACH(e, kPackSize<S>) elements[e] = S(values[e]);
+      return pack_of(elements);
+    }
+  });
+}
+
+}  // namespace pace::cuda

@@ -1,0 +1,110 @@
+#include "cuda/runtime.cuh"
+
+#include <dlfcn.h>
+
+#include <vector>
+
+namespace pace::cuda {
+namespace {
+
+// The runtime cannot put back "no context": cudaSetDevice would create one, on a GPU that the
+// caller may never use. The driver can, and is loaded by the time that this is needed.
+struct DriverContexts {
+  int (*get)(void**);
+  int (*set)(void*);
+};
+
+const DriverContexts& driver_contexts() {
+  static const DriverContexts contexts = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    void* get = driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr;
+    void* set = driver ? dlsym(driver, "cuCtxSetCurrent") : nullptr;
+    if (!get || !set) fail(PACE_ERROR_UNAVAILABLE, "no NVIDIA driver (libcuda.so.1) was found");
+    return DriverContexts{reinterpret_cast<int (*)(void**)>(get),
+                          reinterpret_cast<int (*)(void*)>(set)};
+  }();
+  return contexts;
+}
+
+Device describe(int ordinal) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, ordinal), "describing the GPU");
+    return value;
+  };
+  return {attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          attribute(cudaDevAttrPageableMemoryAccess) != 0};
+}
+
+const std::vector<Device>& devices() {
+  static const std::vector<Device> all = [] {
+    int count = 0;
+    if (const cudaError_t result = cudaGetDeviceCount(&count)) {
+      fail(PACE_ERROR_UNAVAILABLE,
+           "no usable GPU: this needs an NVIDIA GPU with a driver for CUDA %d or later (%s)",
+           CUDART_VERSION / 1000, cudaGetErrorString(result));
+    }
+    std::vector<Device> found;
+    for (int ordinal = 0; ordinal < count; ++ordinal) found.push_back(describe(ordinal));
+    return found;
+  }();
+  return all;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();
+  if (result == cudaErrorNoKernelImageForDevice) {
+    fail(PACE_ERROR_UNAVAILABLE,
+         "this libpace has no code for this GPU, only for %s: build it again with the GPU's "
+         "architecture in the gpu_architectures option",
+         PACE_CUDA_ARCHITECTURES);
+  }
+  fail(result == cudaErrorMemoryAllocation ? PACE_ERROR_MEMORY : PACE_ERROR_CUDA,
+       "CUDA failed while %s: %s", doing, cudaGetErrorString(result));
+}
+
+int device_count() { return int(devices().size()); }
+
+Launcher::Launcher(const pace_context& context) : stream_(cudaStream_t(context.stream)) {
+  PACE_REQUIRE(context.device >= 0, "the context's device is %d; expected 0 or more",
+               context.device);
+  if (context.device >= device_count()) {
+    fail(PACE_ERROR_UNAVAILABLE, "there is no GPU %d: %d found", context.device, device_count());
+  }
+  device_ = &devices()[context.device];
+  driver_contexts().get(&previous_context_);
+  int current = -1;
+  if (previous_context_) check(cudaGetDevice(&current), "reading the current device");
+  if (current == context.device) return;
+  check(cudaSetDevice(context.device), "selecting the GPU");
+  switched_ = true;
+}
+
+Launcher::~Launcher() {
+  if (switched_) driver_contexts().set(previous_context_);
+}
+
+bool Launcher::is_capturing() const {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream_, &status), "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void Launcher::launch(const void* kernel, Grid grid, void** arguments) const {
+  constexpr int kSharedBytesWithoutAsking = 48 << 10;
+  if (grid.shared_bytes > kSharedBytesWithoutAsking) {
+    // Always the maximum, so that threads cannot lower it for each other.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               device_->shared_bytes_per_block),
+          "reserving shared memory");
+  }
+  check(cudaLaunchKernel(kernel, grid.blocks, grid.threads, arguments, grid.shared_bytes, stream_),
+        "launching a kernel");
+}
+
+}  // namespace pace::cuda

@@ -1,0 +1,41 @@
+// The CUDA runtime as the rest of the back end sees it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/tuning.h"
+#include "failure.h"
+
+namespace pace::cuda {
+
+void check(cudaError_t result, const char* doing);
+int device_count();
+
+// Makes a call's device current for as long as it lives, and launches on the call's stream.
+class Launcher {
+ public:
+  explicit Launcher(const pace_context& context);
+  Launcher(const Launcher&) = delete;
+  ~Launcher();
+
+  const Device& device() const { return *device_; }
+  cudaStream_t stream() const { return stream_; }
+  bool is_capturing() const;
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), Grid grid,
+              const std::remove_const_t<Parameters>&... arguments) const {
+    const void* pointers[] = {&arguments...};
+    launch(reinterpret_cast<const void*>(kernel), grid, const_cast<void**>(pointers));
+  }
+
+ private:
+  void launch(const void* kernel, Grid grid, void** arguments) const;
+
+  const Device* device_;
+  cudaStream_t stream_;
+  bool switched_ = false;
+  void* previous_context_ = nullptr;
+};
+
+}  // namespace pace::cuda

@@ -1,0 +1,73 @@
+// Copying a plan into a block's shared memory.
+#pragma once
+
+#include "core/plan.h"
+#include "cuda/pack.cuh"
+#include "cuda/tuning.h"
+
+namespace pace::cuda {
+
+PACE_DEVICE char* shared_memory() {
+  extern __shared__ Pack shared_packs[];
+  return reinterpret_cast<char*>(shared_packs);
+}
+
+PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {
+  const int packs = bytes / sizeof(Pack);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < packs; i += blockDim.x) {
+    reinterpret_cast<Pack*>(target)[i] = static_cast<const Pack*>(source)[i];
+  }
+}
+
+// The index, then the derivative's words as [word][piece][copy]. Neighbouring lanes read different
+// copies, which lie in different banks.
+template <class T>
+struct Staging {
+  PlanRef<T> plan;
+  int copies_log2;
+
+  static Staging of(const Device& device, const PlanRef<T>& plan, int other_bytes,
+                    int64_t data_bytes) {
+    const Staging once{plan, 0};
+    return {plan,
+            word_copies_log2(device, plan.layout.pieces, plan.layout.words_offset + other_bytes,
+                             once.word_bytes(), data_bytes)};
+  }
+
+  PACE_HD int word_bytes() const {
+    return plan.layout.pieces * plan.words_per_piece() * sizeof(Word<T>) << copies_log2;
+  }
+  PACE_HD int bytes() const { return plan.layout.words_offset + word_bytes(); }
+
+  // All threads of the block call this, then __syncthreads(), then table().
+  PACE_DEVICE void stage(char* shared) const {
+    auto* words = reinterpret_cast<Word<T>*>(shared + plan.layout.words_offset);
+    const int pieces = plan.layout.pieces, copies = 1 << copies_log2;
+    stage_bytes(shared, plan.bytes, plan.layout.words_offset);
+    PACE_NO_UNROLL
+    for (int i = threadIdx.x; i < pieces * plan.words_per_piece(); i += blockDim.x) {
+      const Word<T> word = plan.word(i % pieces, i / pieces);
+      PACE_NO_UNROLL
+      for (int copy = 0; copy < copies; ++copy) {
+        words[i << copies_log2 | (copy + threadIdx.x) & (copies - 1)] = word;
+      }
+    }
+  }
+
+  PACE_DEVICE ArrangedTable<T> table(const char* shared) const {
+    const auto* words = reinterpret_cast<const Word<T>*>(shared + plan.layout.words_offset);
+    const int copies = 1 << copies_log2;
+    return {IndexedTable<T>(shared, plan.layout, plan.order), words + (threadIdx.x & (copies - 1)),
+            copies, plan.layout.pieces * copies};
+  }
+};
+
+template <class T>
+PACE_DEVICE ArrangedTable<T> staged_table(const Staging<T>& staging) {
+  staging.stage(shared_memory());
+  __syncthreads();
+  return staging.table(shared_memory());
+}
+
+}  // namespace pace::cuda

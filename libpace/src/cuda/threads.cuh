@@ -1,0 +1,16 @@
+// A kernel's threads.
+#pragma once
+
+#include <cstdint>
+
+#define PACE_DEVICE __device__ __forceinline__
+
+namespace pace::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = ~0u;
+
+PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
+
+}  // namespace pace::cuda

@@ -1,0 +1,137 @@
+#include "table.h"
+
+#include <cinttypes>
+
+#include "core/plan.h"
+#include "failure.h"
+
+namespace pace {
+namespace {
+
+void require_enum(int32_t value, int32_t last, const char* name) {
+  PACE_REQUIRE(value >= 0 && value <= last, "the table's %s is %d; expected a pace_%s value", name,
+               value, name);
+}
+
+void require_limits(const pace_table& table) {
+  PACE_REQUIRE(table.pieces >= 1 && table.pieces <= PACE_MAX_PIECES,
+               "the table has %" PRId64 " pieces; the limit is 1 to %d", table.pieces,
+               PACE_MAX_PIECES);
+  PACE_REQUIRE(table.degree >= 0 && table.degree <= PACE_MAX_DEGREE,
+               "the table has degree %d; the limit is 0 to %d", table.degree, PACE_MAX_DEGREE);
+  PACE_REQUIRE(coeff_count(table) <= PACE_MAX_COEFFS,
+               "the table has %d coefficients; the limit is %d", coeff_count(table),
+               PACE_MAX_COEFFS);
+  PACE_REQUIRE(table.derivative >= 0 && table.derivative <= PACE_MAX_DERIVATIVE,
+               "a derivative of order %d was asked for; the limit is 0 to %d", table.derivative,
+               PACE_MAX_DERIVATIVE);
+}
+
+void require_consistent_modes(const pace_table& table) {
+  PACE_REQUIRE(!table.reduction || !table.outside,
+               "a range-reduced table covers the real line, so its outside mode must be extend");
+  if (table.arithmetic != PACE_ARITHMETIC_PACE) {
+    PACE_REQUIRE(table.eps == 0, "eps is %g, but only the hardware's arithmetic has one",
+                 table.eps);
+    return;
+  }
+  PACE_REQUIRE(table.coeffs_dtype != PACE_FLOAT64, "the hardware has no float64 tables");
+  PACE_REQUIRE(!table.origins, "the hardware has no origins: it works in powers of x itself");
+  PACE_REQUIRE(!table.outside, "the hardware always extends its end pieces");
+  PACE_REQUIRE(table.reduction != PACE_REDUCE_EXP, "the hardware has no range reduction for exp");
+}
+
+}  // namespace
+
+pace_table checked_fields(const pace_table* given) {
+  PACE_REQUIRE(given, "the table is NULL");
+  pace_table table = *given;
+  require_limits(table);
+  require_dtype(table.coeffs_dtype, "coeffs");
+  require_dtype(table.points_dtype, "points");
+  require_enum(table.layout, PACE_STRIDED, "layout");
+  require_enum(table.outside, PACE_OUTSIDE_PERIODIC, "outside");
+  require_enum(table.reduction, PACE_REDUCE_RSQRT, "reduction");
+  require_enum(table.arithmetic, PACE_ARITHMETIC_PACE, "arithmetic");
+  require_consistent_modes(table);
+  if (table.layout != PACE_STRIDED) {
+    const int64_t size = size_of(table.coeffs_dtype);
+    table.piece_stride = table.layout == PACE_AOS ? size * (table.degree + 1) : size;
+    table.power_stride = table.layout == PACE_AOS ? size : size * table.pieces;
+    table.point_stride = size_of(table.points_dtype);
+    table.layout = PACE_STRIDED;
+  }
+  return table;
+}
+
+pace_table checked_table(const pace_table* given, pace_dtype x_dtype) {
+  const pace_table table = checked_fields(given);
+  require_dtype(x_dtype, "x");
+  if (!table.plan) {
+    PACE_REQUIRE(table.coeffs, "the table's coeffs are NULL");
+    PACE_REQUIRE(table.points, "the table's points are NULL");
+    for (const int64_t stride : {table.piece_stride, table.power_stride, table.point_stride}) {
+      PACE_REQUIRE(clamp(stride, -(int64_t{1} << 42), int64_t{1} << 42) == stride,
+                   "the table has a stride of %" PRId64 " bytes; the limit is 2^42", stride);
+    }
+    return table;
+  }
+  require_dtype(table.plan_dtype, "the plan");
+  PACE_REQUIRE(table.plan_dtype == x_dtype,
+               "the plan was prepared for %s; this call needs one for %s",
+               name_of(table.plan_dtype), name_of(x_dtype));
+  PACE_REQUIRE(uintptr_t(table.plan) % 16 == 0, "the plan is not 16-byte aligned");
+  return table;
+}
+
+void require_accepts(const pace_table& table, pace_dtype x_dtype) {
+  PACE_REQUIRE(table.arithmetic != PACE_ARITHMETIC_PACE || x_dtype == table.coeffs_dtype,
+               "x has dtype %s, but this table follows the hardware in %s: convert x first",
+               name_of(x_dtype), name_of(table.coeffs_dtype));
+}
+
+void require_good_points(const pace_table& table) {
+  if (table.plan) return;
+  for (int i = 0; i <= table.pieces; ++i) {
+    const PointFault fault = fault_of_point(table, i);
+    PACE_REQUIRE(fault != PointFault::kNan, "the partition point at index %d is NaN", i);
+    PACE_REQUIRE(
+        fault != PointFault::kDescending,
+        "partition points must be non-decreasing, but the one at index %d (%.17g) is below "
+        "the one at index %d (%.17g)",
+        i, point_of(table, i), i - 1, point_of(table, i - 1));
+    PACE_REQUIRE(fault != PointFault::kInfinite,
+                 "the partition point at index %d is infinite; only the outer two may be", i);
+    PACE_REQUIRE(fault != PointFault::kNoPeriod,
+                 "a periodic table needs finite, distinct outer points; found %g and %g",
+                 point_of(table, 0), point_of(table, i));
+  }
+}
+
+void require_apart(const View& result, const pace_table& table) {
+  const auto require = [&](const char* name, const void* data, pace_dtype dtype,
+                           std::initializer_list<int64_t> shape, const int64_t* strides) {
+    const pace_array array{const_cast<void*>(data), dtype, int(shape.size()), shape.begin(),
+                           strides};
+    if (data) result.require_apart_from(View(&array, name));
+  };
+  if (table.plan) {
+    const int64_t floats = plan_bytes(table, table.plan_dtype) / sizeof(float);
+    return require("the plan", table.plan, PACE_FLOAT32, {floats}, nullptr);
+  }
+  const int64_t strides[] = {table.piece_stride, table.power_stride};
+  require("coeffs", table.coeffs, table.coeffs_dtype, {table.pieces, table.degree + 1}, strides);
+  require("the partition points", table.points, table.points_dtype, {table.pieces + 1},
+          &table.point_stride);
+  require("origins", table.origins, arithmetic_dtype(table.coeffs_dtype, PACE_FLOAT32),
+          {table.pieces}, nullptr);
+}
+
+size_t plan_bytes(const pace_table& table, pace_dtype x_dtype) {
+  const size_t answers = size_of(x_dtype) == 2 ? kAnswerBytes : 0;
+  return answers + with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
+           return plan_layout<decltype(zero)>(table).answers_offset;
+         });
+}
+
+}  // namespace pace

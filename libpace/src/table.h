@@ -1,0 +1,33 @@
+// Checks of a caller's table.
+#pragma once
+
+#include "view.h"
+
+namespace pace {
+
+// Checks the fields, and returns the table with its layout made PACE_STRIDED.
+pace_table checked_fields(const pace_table* table);
+
+// The same, and its pointers must serve x of this dtype.
+pace_table checked_table(const pace_table* table, pace_dtype x_dtype);
+
+// The hardware's tables take only their own format.
+void require_accepts(const pace_table& table, pace_dtype x_dtype);
+
+// For a table in host memory. A plan has been checked already.
+void require_good_points(const pace_table& table);
+
+// A result must not overwrite the table.
+void require_apart(const View& result, const pace_table& table);
+
+size_t plan_bytes(const pace_table& table, pace_dtype x_dtype);
+
+// Calls visit(T{}) with the arithmetic type: double if either dtype is float64, else float.
+template <class Visit>
+auto with_arithmetic(pace_dtype a, pace_dtype b, Visit visit) {
+  return arithmetic_dtype(a, b) == PACE_FLOAT64 ? visit(double{}) : visit(float{});
+}
+
+inline int coeff_count(const pace_table& table) { return int(table.pieces) * (table.degree + 1); }
+
+}  // namespace pace
