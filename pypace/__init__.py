@@ -1,0 +1,51 @@
+"""Piecewise polynomial approximation at memory speed, on GPUs and CPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pypace._binding import build_info, get_include, get_library_dir
+from pypace._binding import lib as _lib
+from pypace._binding import text as _text
+from pypace._evaluate import aos2soa, pwpa, pwpa_base, soa2aos
+from pypace._table import Table
+
+if TYPE_CHECKING:
+    from pypace import hardware
+    from pypace._files import load
+    from pypace.fitting import fit
+
+__all__ = [
+    "Table",
+    "aos2soa",
+    "build_info",
+    "fit",
+    "get_include",
+    "get_library_dir",
+    "hardware",
+    "load",
+    "pwpa",
+    "pwpa_base",
+    "soa2aos",
+]
+
+__version__ = _text(_lib.pace_version())
+
+_pwpa = pwpa_base  # torchPACE's name
+
+# Imported on first use, which keeps SciPy and the frameworks out of `import pypace`.
+_LAZY_FUNCTIONS = {"fit": "pypace.fitting", "load": "pypace._files"}
+_LAZY_MODULES = ("hardware", "torch")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_FUNCTIONS:
+        return getattr(importlib.import_module(_LAZY_FUNCTIONS[name]), name)
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,49 @@
+"""One adapter for each array library, imported when its first array is seen."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import sys
+from typing import Any
+
+from pypace._arrays.base import Library, View
+
+__all__ = ["Library", "View", "library_of", "stream_handle"]
+
+_KNOWN = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
+_by_type: dict[type, Library] = {}
+
+
+def _adapter_name(value: Any) -> str:
+    for module, array_type in _KNOWN:
+        if isinstance(value, getattr(sys.modules.get(module), array_type, ())):
+            return module
+    return "dlpack" if hasattr(value, "__dlpack__") else "numpy"
+
+
+def library_of(value: Any) -> Library:
+    """The adapter for an array. Numbers and lists are NumPy's."""
+    library = _by_type.get(type(value))
+    if library is None:
+        library = importlib.import_module(f"{__name__}.{_adapter_name(value)}").LIBRARY
+        if library.name != "dlpack":  # those may be classes made on the fly, without number
+            _by_type[type(value)] = library
+    return library
+
+
+def stream_handle(stream: Any) -> int:
+    """The `cudaStream_t` of what a caller passed as `stream=`."""
+    protocol = getattr(stream, "__cuda_stream__", None)
+    if protocol is not None:
+        _version, handle = protocol() if callable(protocol) else protocol
+    else:  # PyTorch's and CuPy's streams from before that protocol, or a number
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not hasattr(handle, "__index__"):
+        raise TypeError(
+            f"stream is a {type(stream).__name__}; expected an integer handle, a CuPy or PyTorch "
+            "stream, or an object with __cuda_stream__"
+        )
+    if not 0 <= operator.index(handle) < 2**64:
+        raise ValueError(f"stream is {handle}, which is no CUDA stream's handle")
+    return operator.index(handle)

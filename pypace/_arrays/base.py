@@ -1,0 +1,86 @@
+"""What pypace needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple
+
+from pypace._binding import ffi
+from pypace._dtypes import CODES
+
+
+class View(NamedTuple):
+    """An array's memory, borrowed for as long as this lives."""
+
+    pointer: int
+    dtype: str
+    """A name, not yet checked to be one that libpace takes."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    device: int
+    writable: bool
+    owner: object
+
+    def new_struct(self) -> tuple[Any, object]:
+        """A `pace_array*`, and what must outlive it."""
+        ndim = len(self.shape)
+        numbers = ffi.new("int64_t[]", self.shape + self.strides)
+        fields = (self.pointer, CODES[self.dtype], ndim, numbers, numbers + ndim)
+        return ffi.new("pace_array*", fields), (numbers, self.owner)
+
+
+class Library(abc.ABC):
+    """One array library: reading its arrays, allocating more, and finding its stream."""
+
+    name: ClassVar[str]
+
+    frees_in_stream_order: ClassVar[bool] = True
+    """Whether memory may be dropped while work on the stream that it was allocated on is queued."""
+
+    def adopt(self, value: Any, name: str) -> Any:
+        """`value` as an array that `view` can read. `name` is for error messages."""
+        return value
+
+    @abc.abstractmethod
+    def view(self, array: Any, name: str, stream: int | None = None) -> View:
+        """The array's memory. With `stream`, that stream waits for the array's pending work."""
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        """A contiguous array on the device of `like`. `dtype` may also be "uint8"."""
+
+    @abc.abstractmethod
+    def empty_like(self, array: Any, view: View) -> Any:
+        """A result for `array`, with its dimensions in the same order in memory."""
+
+    @abc.abstractmethod
+    def to_host(self, array: Any) -> Any:
+        """A GPU array's values in host memory, as an array of any library."""
+
+    @abc.abstractmethod
+    def current_stream(self, device: int) -> int:
+        """The handle of the stream that work on this GPU goes to."""
+
+    @abc.abstractmethod
+    def use_stream(self, handle: int, like: Any) -> AbstractContextManager[object]:
+        """Makes a stream current on the device of `like`, if that is a GPU."""
+
+    def written(self, array: Any) -> None:  # noqa: B027
+        """Tells the library that `array` was changed behind its back."""
+
+    # A small call on a contiguous array skips `view`, and the checks that an equal key has passed.
+
+    def call_key(self, x: Any) -> Hashable | None:
+        """x's dtype, device and current stream; None unless x is plain and contiguous."""
+        return None
+
+    def array_key(self, array: Any) -> Hashable | None:
+        """All that `view` would give for a plain array of this library; else None."""
+        return None
+
+    def start_result(self, x: Any) -> tuple[Any, int, int, int]:
+        """For an x with a `call_key`: a new result, the element count and the two addresses."""
+        raise NotImplementedError

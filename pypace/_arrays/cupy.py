@@ -1,0 +1,83 @@
+"""CuPy arrays, read through their attributes: CuPy's DLPack export garbles negative strides."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import cupy
+from cupy.cuda import get_current_stream
+from cupy.cuda.runtime import getDevice
+
+from pypace._arrays.base import Library, View
+from pypace._arrays.dlpack import order_before
+from pypace._arrays.numpy import dtype_name, named_dtype
+
+
+class _Handle:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _stream_of(handle: int) -> Any:
+    if handle in (0, 1):
+        return cupy.cuda.Stream.null
+    if hasattr(cupy.cuda.Stream, "from_external"):
+        return cupy.cuda.Stream.from_external(_Handle(handle))
+    return cupy.cuda.ExternalStream(handle)
+
+
+class CuPy(Library):
+    name = "cupy"
+
+    def view(self, array: Any, name: str, stream: int | None = None) -> View:
+        memory = array.data
+        if stream is not None and stream != self.current_stream(memory.device_id):
+            with array.device:
+                order_before(array, memory.device_id, stream)
+        dtype = dtype_name(array.dtype)
+        return View(memory.ptr, dtype, array.shape, array.strides, memory.device_id, True, array)
+
+    # CuPy allocates on the current device, whichever the input is on.
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        with like.device:
+            return cupy.ndarray(shape, named_dtype(dtype))
+
+    def empty_like(self, array: Any, view: View) -> Any:
+        with array.device:
+            return cupy.empty_like(array)
+
+    def to_host(self, array: Any) -> Any:
+        return array.get()
+
+    def current_stream(self, device: int) -> int:
+        return int(get_current_stream(device).ptr)
+
+    @contextlib.contextmanager
+    def use_stream(self, handle: int, like: Any) -> Iterator[None]:
+        with like.device, _stream_of(handle):
+            yield
+
+    def call_key(self, x: Any) -> Hashable | None:
+        device = x.data.device_id
+        if not x._c_contiguous or device != getDevice():
+            return None
+        return x.dtype, device, get_current_stream(device).ptr
+
+    def array_key(self, array: Any) -> Hashable | None:
+        if type(array) is not cupy.ndarray:
+            return None
+        memory = array.data
+        return memory.ptr, memory.device_id, array.dtype, array.shape, array.strides
+
+    def start_result(self, x: Any) -> tuple[Any, int, int, int]:
+        result = cupy.ndarray(x.shape, x.dtype)
+        return result, x.size, x.data.ptr, result.data.ptr
+
+
+LIBRARY = CuPy()

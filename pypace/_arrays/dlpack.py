@@ -1,0 +1,143 @@
+"""Any other DLPack producer. Its capsule is only borrowed: held, and never renamed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import operator
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from pypace._arrays.base import Library, View
+from pypace._arrays.numpy import named_dtype
+from pypace._binding import CPU, check, ffi, lib, new_context
+
+_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
+_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BOOL_CODE = 6
+_READ_ONLY, _IS_COPIED = 1, 2
+_LEGACY_DEFAULT_STREAM = 1
+
+# Prototypes of our own: those on ctypes.pythonapi are shared with every other package.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+_stream: ContextVar[int] = ContextVar("pypace_stream", default=0)
+
+
+def _export(array: Any, **options: Any) -> Any:
+    try:
+        return array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        return array.__dlpack__(**options)
+
+
+def order_before(array: Any, device: int, stream: int) -> None:
+    """Has the array's library make `stream` wait for its work; a capture cannot, and need not."""
+    capturing = ffi.new("int32_t*")
+    check(lib.pace_is_capturing(new_context(device, stream), capturing))
+    if not capturing[0]:
+        _export(array, stream=stream or _LEGACY_DEFAULT_STREAM)
+
+
+def _device(kind: int, ordinal: int, name: str) -> int:
+    if kind in _HOST_DEVICES:
+        return CPU
+    if kind in _GPU_DEVICES:
+        return int(ordinal)
+    raise ValueError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or a CUDA GPU")
+
+
+def _dtype_name(dtype: Any) -> str:
+    if dtype.code == _BOOL_CODE:
+        return "bool"
+    kind = _TYPE_CODES.get(dtype.code, f"DLPack code {dtype.code} of width ")
+    return f"{kind}{dtype.bits}" + (f"x{dtype.lanes}" if dtype.lanes != 1 else "")
+
+
+def _open(capsule: Any, name: str) -> tuple[Any, int]:
+    """The capsule's DLTensor and flags."""
+    kind = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if kind == b"dltensor":
+        return ffi.cast("DLManagedTensor*", _capsule_pointer(capsule, kind)).dl_tensor, 0
+    if kind != b"dltensor_versioned":
+        raise TypeError(f"{name}.__dlpack__() gave {capsule!r}; expected an unused DLPack capsule")
+    managed = ffi.cast("DLManagedTensorVersioned*", _capsule_pointer(capsule, kind))
+    if managed.version.major != 1:
+        raise TypeError(f"{name} exports DLPack {managed.version.major}; expected version 1")
+    return managed.dl_tensor, managed.flags
+
+
+class DLPack(Library):
+    name = "dlpack"
+    frees_in_stream_order = False
+
+    def view(self, array: Any, name: str, stream: int | None = None) -> View:
+        options = {}
+        kind, ordinal = array.__dlpack_device__()
+        if _device(kind, ordinal, name) != CPU:
+            consumer = _stream.get() if stream is None else stream
+            options["stream"] = consumer or _LEGACY_DEFAULT_STREAM
+        capsule = _export(array, **options)
+        tensor, flags = _open(capsule, name)
+        shape = tuple(tensor.shape[d] for d in range(tensor.ndim))
+        if tensor.strides:
+            steps = [tensor.strides[d] for d in range(tensor.ndim)]
+        else:
+            steps = list(itertools.accumulate(shape[::-1], operator.mul, initial=1))[-2::-1]
+        # In wrapping 64-bit arithmetic, which mends producers that divide a negative stride
+        # as if it were unsigned.
+        strides = tuple(ctypes.c_int64(step * (tensor.dtype.bits // 8)).value for step in steps)
+        if not tensor.data and 0 not in shape:
+            raise ValueError(f"{name} has shape {shape} but exports no memory")
+        return View(
+            tensor.data + tensor.byte_offset,
+            _dtype_name(tensor.dtype),
+            shape,
+            strides,
+            _device(tensor.device.device_type, tensor.device.device_id, name),
+            not flags & (_READ_ONLY | _IS_COPIED),
+            capsule,
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            namespace = like.__array_namespace__()
+            where = {"device": like.device} if hasattr(like, "device") else {}
+            kind = getattr(namespace, dtype, None)
+            return namespace.empty(shape, dtype=like.dtype if kind is None else kind, **where)
+        if like.__dlpack_device__()[0] in _HOST_DEVICES:
+            return np.empty(shape, named_dtype(dtype))
+        raise ValueError(
+            f"a {type(like).__name__} has no __array_namespace__ to allocate GPU memory with: "
+            "call pwpa with out= and with coeffs and partition_points on x's device"
+        )
+
+    def empty_like(self, array: Any, view: View) -> Any:
+        return self.empty(view.shape, view.dtype, array)
+
+    def to_host(self, array: Any) -> Any:
+        return np.from_dlpack(array, device="cpu")
+
+    def current_stream(self, device: int) -> int:
+        return _stream.get()
+
+    @contextlib.contextmanager
+    def use_stream(self, handle: int, like: Any) -> Iterator[None]:
+        token = _stream.set(handle)
+        try:
+            yield
+        finally:
+            _stream.reset(token)
+
+
+LIBRARY = DLPack()

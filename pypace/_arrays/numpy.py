@@ -1,0 +1,106 @@
+"""NumPy arrays, and the numbers and lists that become them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pypace._arrays.base import Library, View
+from pypace._binding import CPU
+from pypace._dtypes import SIZES
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@functools.lru_cache(maxsize=64)  # it takes microseconds
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("a NumPy result of dtype bfloat16 needs the ml_dtypes package") from None
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def as_bits(view: View) -> NDArray[Any]:
+    """A host view's memory as unsigned integers, without a copy."""
+    if 0 in view.shape:
+        return np.empty(view.shape, f"u{SIZES[view.dtype]}")
+    return np.asarray(_Borrowed(view))
+
+
+class _Borrowed:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (view.pointer, True),
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": np.dtype(f"u{SIZES[view.dtype]}").str,
+        }
+
+
+class NumPy(Library):
+    name = "numpy"
+
+    def adopt(self, value: Any, name: str) -> Any:
+        if not isinstance(value, np.ndarray):
+            try:
+                value = np.asarray(value)
+            except ValueError as error:
+                raise ValueError(f"{name} is not an array of numbers: {error}") from None
+        if value.dtype.kind in "iu":
+            return value.astype(np.float64)
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+    def view(self, array: Any, name: str, stream: int | None = None) -> View:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"{name} is a {type(array).__name__}; expected an array")
+        if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost: use .filled()")
+        dtype = dtype_name(array.dtype)
+        pointer, writable = array.ctypes.data, array.flags.writeable
+        return View(pointer, dtype, array.shape, array.strides, CPU, writable, array)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        return np.empty(shape, named_dtype(dtype))
+
+    def empty_like(self, array: Any, view: View) -> Any:
+        return np.empty_like(array)
+
+    def to_host(self, array: Any) -> Any:
+        return array
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def use_stream(self, handle: int, like: Any) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def call_key(self, x: Any) -> Hashable | None:
+        return x.dtype if type(x) is np.ndarray and x.flags.c_contiguous else None
+
+    def array_key(self, array: Any) -> Hashable | None:
+        if type(array) is not np.ndarray:
+            return None
+        return array.ctypes.data, array.dtype, array.shape, array.strides
+
+    def start_result(self, x: Any) -> tuple[Any, int, int, int]:
+        result = np.empty(x.shape, x.dtype)
+        return result, x.size, x.ctypes.data, result.ctypes.data
+
+
+LIBRARY = NumPy()

@@ -1,0 +1,109 @@
+"""PyTorch tensors that have memory, read through their attributes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from pypace._arrays.base import Library, View
+from pypace._arrays.dlpack import order_before
+from pypace._binding import CPU
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+# torch.cuda.current_stream() builds an object, which costs more than a kernel launch.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether `view` would accept the tensor, by its quickest checks."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not (tensor.is_neg() or tensor.is_nested)
+    )
+
+
+class Torch(Library):
+    name = "torch"
+
+    def adopt(self, value: Any, name: str) -> Any:
+        return value.resolve_neg() if value.is_neg() else value
+
+    def view(self, array: Any, name: str, stream: int | None = None) -> View:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires grad, and this call would drop its gradient: pass {name}.detach()"
+            )
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else array.layout
+            raise TypeError(f"{name} is a {kind} tensor; expected a dense one")
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"{name} is on the {array.device} device; expected cpu or cuda")
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(array).__name__}, which has no memory of its own")
+        if array.is_neg():
+            raise ValueError(f"{name} is a lazily negated view: call .resolve_neg() on it")
+        device = array.get_device()
+        if stream is not None and device != CPU and stream != _current_stream(device):
+            with torch.cuda.device(device):
+                order_before(array.detach(), device, stream)
+        size = array.element_size()
+        strides = tuple([stride * size for stride in array.stride()])
+        writable = not array.is_inference() or torch.is_inference_mode_enabled()
+        dtype, shape = dtype_name(array.dtype), tuple(array.shape)
+        return View(array.data_ptr(), dtype, shape, strides, device, writable, array)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+
+    def empty_like(self, array: Any, view: View) -> Any:
+        return torch.empty_like(array, requires_grad=False)
+
+    def to_host(self, array: Any) -> Any:
+        return array.cpu()
+
+    def current_stream(self, device: int) -> int:
+        return _current_stream(device)
+
+    def use_stream(self, handle: int, like: Any) -> contextlib.AbstractContextManager[object]:
+        if not like.is_cuda:
+            return contextlib.nullcontext()
+        if handle in (0, 1):
+            return torch.cuda.stream(torch.cuda.default_stream(like.device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, like.device))  # type: ignore[no-untyped-call]
+
+    def written(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+    def call_key(self, x: Any) -> Hashable | None:
+        if not (_is_plain(x) and x.is_contiguous()):
+            return None
+        device = x.get_device()
+        return x.dtype, device, device == CPU or _current_stream(device)
+
+    def array_key(self, array: Any) -> Hashable | None:
+        if not _is_plain(array):
+            return None
+        return array.data_ptr(), array.get_device(), array.dtype, array.shape, array.stride()
+
+    def start_result(self, x: Any) -> tuple[Any, int, int, int]:
+        result = torch.empty_like(x)
+        return result, x.numel(), x.data_ptr(), result.data_ptr()
+
+
+LIBRARY = Torch()

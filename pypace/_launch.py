@@ -1,0 +1,117 @@
+"""Eager calls into libpace, on arrays that have memory. Nothing here is differentiable."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pypace._arrays import library_of
+from pypace._binding import CPU, check, ffi, lib
+from pypace._dtypes import CODES
+from pypace._form import matrix_shape
+from pypace._site import Site
+from pypace._sources import Source
+
+_MOST_REPEATS = 256
+_evaluate_contiguous = lib.pace_evaluate_contiguous
+
+
+def _reserve_workspace(site: Site, table: Any, operation: int) -> None:
+    if site.device == CPU:
+        return
+    size, count = ffi.new("size_t*"), math.prod(site.view.shape)
+    dtype = CODES[site.view.dtype]
+    check(lib.pace_workspace_bytes(table, operation, dtype, count, site.context, size))
+    site.reserve_workspace(size[0])
+
+
+def evaluate(
+    source: Source,
+    x: Any,
+    gate: Any = None,
+    out: Any = None,
+    linear_scan: bool = False,
+    order: int = 0,
+) -> Any:
+    """The table's derivative of this order at x, times the gate if there is one."""
+    key = None
+    if gate is None and out is None and not linear_scan and not order:
+        library = library_of(x)
+        key = source.repeat_key(library, x)
+        repeat = None if key is None else source.repeats.get(key)
+        if repeat is not None:
+            table, dtype, context = repeat
+            result, count, x_pointer, result_pointer = library.start_result(x)
+            status = _evaluate_contiguous(table, dtype, count, x_pointer, result_pointer, context)
+            if status:
+                check(status)
+            return result
+
+    site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
+    gate_struct = ffi.NULL if gate is None else site.struct(site.read(gate, "gate"))
+    table = source.bind(site, site.view.dtype)
+    table.derivative = order
+    result, result_struct = site.result(out)
+    if not table.plan and site.library.frees_in_stream_order:
+        _reserve_workspace(site, table, lib.PACE_EVALUATE)
+    check(
+        lib.pace_evaluate(table, site.struct(site.view), gate_struct, result_struct, site.context)
+    )
+    source.release(site)
+
+    if out is not None:
+        library_of(out).written(out)
+    elif site.array is not x and not site.view.shape and site.library.name == "numpy":
+        return result[()]  # a number for a number
+    if (
+        key is not None
+        and site.array is x
+        and source.may_repeat(site)
+        and not site.context.workspace
+    ):
+        if len(source.repeats) >= _MOST_REPEATS:
+            source.repeats.clear()
+        source.repeats[key] = table, CODES[site.view.dtype], site.context
+    return result
+
+
+def differentiate(
+    source: Source,
+    x: Any,
+    grad_out: Any,
+    sums_dtype: str,
+    *,
+    wants_x: bool,
+    order: int = 0,
+    deterministic: bool = False,
+) -> tuple[Any, Any]:
+    """The gradients of sum(grad_out * derivative of this order at x), in one pass.
+
+    They are for x (None unless wanted) and for the coefficients, as (P, D+1) of `sums_dtype`.
+    For x's alone, `evaluate` the next derivative with `grad_out` as the gate.
+    """
+    site = Site(x, lib.PACE_DETERMINISTIC if deterministic else 0)
+    weights = site.struct(site.read(grad_out, "grad_out"))
+    table = source.bind(site, site.view.dtype)
+    table.derivative = order
+    grad_x, grad_x_struct = site.result() if wants_x else (None, ffi.NULL)
+    sums, sums_view = site.new_array((table.pieces, table.degree + 1), sums_dtype)
+    _reserve_workspace(site, table, lib.PACE_GRADIENT_COEFFS)
+    x_struct, sums_struct = site.struct(site.view), site.struct(sums_view)
+    check(lib.pace_gradient(table, x_struct, weights, grad_x_struct, sums_struct, site.context))
+    source.release(site)
+    return grad_x, sums
+
+
+def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
+    """Coefficients in the other layout, as a new contiguous array."""
+    site = Site(coeffs, name="coeffs")
+    view = site.view
+    rows, columns = matrix_shape(view.shape, degree, from_aos)
+    if len(view.shape) == 1:
+        step = view.strides[0]
+        view = view._replace(shape=(rows, columns), strides=(columns * step, step))
+    result, result_view = site.new_array((columns, rows), view.dtype)
+    convert = lib.pace_aos2soa if from_aos else lib.pace_soa2aos
+    check(convert(site.struct(view), site.struct(result_view), site.context))
+    return result

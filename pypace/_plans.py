@@ -1,0 +1,91 @@
+"""A Table's plans: one for each dtype of x, with a copy on each GPU that has used it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pypace._arrays import Library, View
+from pypace._binding import CPU, check, lib
+from pypace._definition import Definition
+from pypace._dtypes import CODES
+from pypace._site import Site
+from pypace._sources import Source
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PER_THREAD_STREAM = 2  # one handle for many streams
+
+# Dropped copies that a kernel may still be reading, by device.
+_retired: dict[int, dict[object, View]] = {}
+
+
+class _DeviceCopy:
+    """Memory pools reuse a freed block at once, in the order of the stream that allocated it.
+
+    So a copy that another stream has used is kept until the device has been waited for, which the
+    next upload does. Nothing needs recording on a call, nor a handle that may be gone by then.
+    """
+
+    def __init__(self, site: Site, plan: NDArray[np.uint8]) -> None:
+        self._safe_to_free = True
+        self._view = site.upload(plan, "call this Table once, on such an x, before the capture")
+        self._home_stream = site.stream
+        self._retired = _retired.setdefault(site.device, {})
+        finished = list(self._retired)
+        check(lib.pace_synchronize(site.context, bool(finished)))
+        for key in finished:
+            self._retired.pop(key, None)
+
+    def pointer_for(self, site: Site) -> int:
+        at_home = site.stream == self._home_stream != _PER_THREAD_STREAM
+        if not (at_home and site.library.frees_in_stream_order):
+            self._safe_to_free = False
+        return self._view.pointer
+
+    def __del__(self) -> None:
+        if not self._safe_to_free:
+            self._retired[object()] = self._view
+
+
+class Plans(Source):
+    """Prepares and uploads on first use. Threads that race to do so end up sharing one result."""
+
+    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "form", "repeats")
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.form = definition.form
+        self.repeats = {}
+        self._on_host: dict[str, NDArray[np.uint8]] = {}
+        self._copies: dict[Hashable, _DeviceCopy] = {}
+
+    def on_host(self, dtype: str) -> NDArray[np.uint8]:
+        """The plan for x of this dtype: read-only bytes, 16-byte aligned."""
+        plan = self._on_host.get(dtype)
+        if plan is None:
+            size = self.form.plan_bytes(dtype)
+            memory = np.empty(size + 15, np.uint8)
+            plan = memory[-memory.ctypes.data % 16 :][:size]
+            struct, _arrays = self.definition.new_struct()
+            check(lib.pace_prepare(struct, CODES[dtype], plan.ctypes.data, size))
+            plan.flags.writeable = False
+            plan = self._on_host.setdefault(dtype, plan)
+        return plan
+
+    def bind(self, site: Site, dtype: str) -> Any:
+        if site.device == CPU:
+            pointer = self.on_host(dtype).ctypes.data
+        else:
+            key = site.library.name, site.device, dtype
+            copy = self._copies.get(key)
+            if copy is None:
+                copy = self._copies.setdefault(key, _DeviceCopy(site, self.on_host(dtype)))
+            pointer = copy.pointer_for(site)
+        return self.form.new_struct(plan=pointer, plan_dtype=CODES[dtype])
+
+    def repeat_key(self, library: Library, x: Any) -> Hashable | None:
+        return library.call_key(x)

@@ -1,0 +1,106 @@
+"""Where a call runs: x's library, device and stream."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pypace._arrays import Library, View, library_of
+from pypace._arrays.numpy import as_bits
+from pypace._binding import CPU, CaptureError, check, device_name, lib, new_context
+from pypace._dtypes import from_bits, require_supported
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Site:
+    """One call's x, and the other arrays that join it. They stay borrowed while this lives."""
+
+    __slots__ = ("array", "context", "device", "held", "library", "stream", "view")
+
+    def __init__(self, x: Any, flags: int = 0, name: str = "x") -> None:
+        self.library: Library = library_of(x)
+        self.array = self.library.adopt(x, name)
+        self.view = self.library.view(self.array, name)
+        require_supported(self.view.dtype, name)
+        self.device = self.view.device
+        self.stream = 0 if self.device == CPU else self.library.current_stream(self.device)
+        self.context = new_context(self.device, self.stream, flags)
+        self.held: list[object] = []
+
+    def struct(self, view: View) -> Any:
+        """The view as a `pace_array*`."""
+        struct, held = view.new_struct()
+        self.held.append(held)
+        return struct
+
+    def _borrow(self, library: Library, array: Any, name: str) -> View:
+        ordered = library is self.library or self.device == CPU
+        view = library.view(array, name, None if ordered else self.stream)
+        self.held.append(view)
+        return view
+
+    def read(self, value: Any, name: str, *, host_allowed: bool = False) -> View:
+        """An input, which must be on x's device."""
+        library = library_of(value)
+        view = self._borrow(library, library.adopt(value, name), name)
+        require_supported(view.dtype, name)
+        if not (host_allowed and view.device == CPU):
+            self._require_here(view, name)
+        return view
+
+    def write(self, array: Any, name: str) -> View:
+        """An output, which must be on x's device."""
+        view = self._borrow(library_of(array), array, name)
+        self._require_here(view, name)
+        if not view.writable:
+            raise ValueError(f"{name} is read-only")
+        return view
+
+    def result(self, out: Any = None) -> tuple[Any, Any]:
+        """`out`, or else a new array like x; and its `pace_array*`."""
+        name = "out"
+        if out is None:
+            name, out = "the result", self.library.empty_like(self.array, self.view)
+        view = self.write(out, name)
+        if view.dtype != self.view.dtype:
+            raise ValueError(f"{name} has dtype {view.dtype}; expected x's, {self.view.dtype}")
+        return out, self.struct(view)
+
+    def new_array(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, View]:
+        array = self.library.empty(shape, dtype, self.array)
+        return array, self.write(array, "the result")
+
+    def _require_here(self, view: View, name: str) -> None:
+        if view.device != self.device:
+            raise ValueError(
+                f"{name} is on {device_name(view.device)}, but x is on {device_name(self.device)}: "
+                "move them to one device"
+            )
+
+    def reserve_workspace(self, size: int) -> None:
+        if size:
+            self.context.workspace = self.new_array((size,), "uint8")[1].pointer
+            self.context.workspace_bytes = size
+
+    def upload(self, data: NDArray[np.uint8], advice: str) -> View:
+        """A copy of pageable host bytes on x's GPU. `advice` ends the error under graph capture."""
+        view = self.new_array(data.shape, "uint8")[1]
+        try:
+            check(lib.pace_upload(view.pointer, data.ctypes.data, data.size, self.context))
+        except CaptureError as error:
+            raise CaptureError(f"{error}: {advice}") from None
+        return view
+
+
+def host_values(value: Any, name: str) -> tuple[NDArray[Any], str]:
+    """An array of any library as NumPy values, which may share its memory, and its dtype."""
+    library = library_of(value)
+    array = library.adopt(value, name)
+    view = library.view(array, name)
+    require_supported(view.dtype, name)
+    if view.device != CPU:
+        return host_values(library.to_host(array), name)
+    return from_bits(as_bits(view), view.dtype), view.dtype

@@ -1,0 +1,136 @@
+"""`Table`: a piecewise polynomial that is checked and prepared once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pypace._definition import Definition, is_exact_in
+from pypace._dtypes import arithmetic_dtype
+from pypace._evaluate import call
+from pypace._plans import Plans
+from pypace._site import host_values
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Table:
+    """A piecewise polynomial, and the quickest way to evaluate one.
+
+    It copies its inputs. It is immutable and picklable, and can be shared between threads,
+    streams, devices and array libraries.
+
+    Args:
+        coeffs: (P, D+1) or flat, highest power first. Their dtype is the table's.
+        partition_points: (P+1,), non-decreasing. Only the outer two may be infinite.
+        origins: (P,). Piece i is evaluated at `x - origins[i]`, which keeps a table far from zero
+            accurate. Origins that float32 cannot hold make the table float64.
+        outside: What x beyond the outer points gets: "extend", "clamp", "nan" or "periodic".
+
+    >>> relu = Table([[0, 0], [1, 0]], [-9, 0, 9])
+    >>> relu([-2.0, 3.0])
+    array([0., 3.])
+    """
+
+    __slots__ = ("__weakref__", "_error", "_max_error", "_plans")
+    _plans: Plans
+    _error: str | None
+    _max_error: float | None
+
+    def __init__(
+        self, coeffs: Any, partition_points: Any, *, origins: Any = None, outside: str = "extend"
+    ) -> None:
+        coeffs, dtype = host_values(coeffs, "coeffs")
+        points, _ = host_values(partition_points, "partition_points")
+        if origins is not None:
+            origins, _ = host_values(origins, "origins")
+            if not is_exact_in(origins, arithmetic_dtype(dtype)):
+                dtype = "float64"
+        self._plans = Plans(Definition(coeffs, points, origins, dtype, outside))
+        self._error = self._max_error = None
+
+    @classmethod
+    def from_definition(
+        cls, definition: Definition, error: str | None = None, max_error: float | None = None
+    ) -> Table:
+        """The constructor for pypace's own modules, which can set every mode."""
+        table = cls.__new__(cls)
+        table._plans, table._error, table._max_error = Plans(definition), error, max_error
+        return table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_definition, (self.definition, self._error, self._max_error)
+
+    def __call__(self, x: Any, *, out: Any = None, stream: Any = None, gate: Any = None) -> Any:
+        """Evaluates the table at each element of x. `out` and `stream` are as for `pwpa`.
+
+        `gate` has x's shape, dtype and device. The result is then `table(x) * gate`, bit for bit,
+        in one pass.
+        """
+        return call(self._plans, x, gate, out, stream, False)
+
+    @property
+    def definition(self) -> Definition:
+        """The table's numbers and modes, for pypace's own modules."""
+        return self._plans.definition
+
+    @property
+    def local_coeffs(self) -> NDArray[Any]:
+        """(P, D+1), highest power first, in powers of `x - origins[i]`; bfloat16 as float32."""
+        return self.definition.coeffs
+
+    @property
+    def origins(self) -> NDArray[Any]:
+        """(P,): what each piece subtracts from x."""
+        origins = self.definition.origins
+        if origins is None:
+            dtype = np.dtype(arithmetic_dtype(self.dtype))
+            return np.frombuffer(bytes(self.pieces * dtype.itemsize), dtype)
+        return origins
+
+    @property
+    def partition_points(self) -> NDArray[Any]:
+        """(P+1,): where the pieces begin and end."""
+        return self.definition.points
+
+    @property
+    def pieces(self) -> int:
+        """P."""
+        return self._plans.form.pieces
+
+    @property
+    def degree(self) -> int:
+        """D."""
+        return self._plans.form.degree
+
+    @property
+    def dtype(self) -> str:
+        """The name of the coefficients' dtype."""
+        return self.definition.dtype
+
+    @property
+    def outside(self) -> str:
+        """What x beyond the outer points gets: "extend", "clamp", "nan" or "periodic"."""
+        return self.definition.outside
+
+    @property
+    def arithmetic(self) -> str:
+        """Either "wide", or "pace" for the hardware unit's."""
+        return self.definition.arithmetic
+
+    @property
+    def reduction(self) -> str | None:
+        """The range reduction: None, "exp", "reciprocal", "sqrt" or "rsqrt"."""
+        return self.definition.reduction
+
+    @property
+    def error(self) -> str | None:
+        """The metric that the table was fitted for: "abs", "rel" or "l2". None unless fitted."""
+        return self._error
+
+    @property
+    def max_error(self) -> float | None:
+        """The largest error measured: relative for "rel", else absolute. None unless fitted."""
+        return self._max_error
