@@ -3,12 +3,14 @@ for_python = get_option('python')
 
 sources = files(
   'src/api_evaluate.cpp',
+  'src/api_rows.cpp',
   'src/api_system.cpp',
   'src/api_table.cpp',
   'src/cpu/backend.cpp',
   'src/cpu/evaluate.cpp',
   'src/cpu/gradient.cpp',
   'src/cpu/prepare.cpp',
+  'src/cpu/rows.cpp',
   'src/cpu/threads.cpp',
   'src/failure.cpp',
   'src/geometry.cpp',

@@ -9,6 +9,7 @@ from pypace._binding import build_info, get_include, get_library_dir
 from pypace._binding import lib as _lib
 from pypace._binding import text as _text
 from pypace._evaluate import aos2soa, pwpa, pwpa_base, soa2aos
+from pypace._rows import layer_norm, rms_norm, softmax
 from pypace._table import Table
 
 if TYPE_CHECKING:
@@ -24,10 +25,13 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "hardware",
+    "layer_norm",
     "load",
     "pwpa",
     "pwpa_base",
+    "rms_norm",
     "soa2aos",
+    "softmax",
 ]
 
 __version__ = _text(_lib.pace_version())

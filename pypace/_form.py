@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numpy.exceptions import AxisError
+
 from pypace._binding import check, ffi, lib
 from pypace._dtypes import CODES
 
@@ -119,3 +121,10 @@ def matrix_shape(shape: Sequence[int], degree: int | None, aos: bool) -> tuple[i
         )
     require_within_limits(matrix[1 - terms_axis], matrix[terms_axis] - 1)
     return int(matrix[0]), int(matrix[1])
+
+
+def row_axis(axis: int, ndim: int) -> int:
+    """A row operation's axis, counted from the front."""
+    if not -ndim <= axis < ndim:
+        raise AxisError(axis, ndim)
+    return axis % ndim

@@ -7,10 +7,10 @@ from typing import Any
 
 from pypace._arrays import library_of
 from pypace._binding import CPU, check, ffi, lib
-from pypace._dtypes import CODES
-from pypace._form import matrix_shape
+from pypace._dtypes import CODES, arithmetic_dtype
+from pypace._form import matrix_shape, row_axis
 from pypace._site import Site
-from pypace._sources import Source
+from pypace._sources import Planned, Source
 
 _MOST_REPEATS = 256
 _evaluate_contiguous = lib.pace_evaluate_contiguous
@@ -48,7 +48,7 @@ def evaluate(
             return result
 
     site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
-    gate_struct = ffi.NULL if gate is None else site.struct(site.read(gate, "gate"))
+    gate_struct = site.optional_struct(gate, "gate")
     table = source.bind(site, site.view.dtype)
     table.derivative = order
     result, result_struct = site.result(out)
@@ -114,4 +114,27 @@ def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
     result, result_view = site.new_array((columns, rows), view.dtype)
     convert = lib.pace_aos2soa if from_aos else lib.pace_soa2aos
     check(convert(site.struct(view), site.struct(result_view), site.context))
+    return result
+
+
+def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
+    """Like `normalize`, it binds its tables for the arithmetic dtype rather than for x's."""
+    site = Site(x)
+    axis = row_axis(axis, len(site.view.shape))
+    dtype = arithmetic_dtype(site.view.dtype, exp.form.dtype, reciprocal.form.dtype)
+    tables = exp.bind(site, dtype), reciprocal.bind(site, dtype)
+    result, result_struct = site.result()
+    check(lib.pace_softmax(*tables, site.struct(site.view), axis, result_struct, site.context))
+    return result
+
+
+def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    """Layer normalisation if centred, else RMS normalisation, which has no bias."""
+    site = Site(x)
+    given = {"weight": weight, "bias": bias} if centred else {"weight": weight}
+    vectors = [site.optional_struct(array, name) for name, array in given.items()]
+    table = rsqrt.bind(site, arithmetic_dtype(site.view.dtype, rsqrt.form.dtype))
+    result, result_struct = site.result()
+    norm = lib.pace_layer_norm if centred else lib.pace_rms_norm
+    check(norm(table, site.struct(site.view), *vectors, eps, result_struct, site.context))
     return result

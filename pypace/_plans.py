@@ -12,7 +12,7 @@ from pypace._binding import CPU, check, lib
 from pypace._definition import Definition
 from pypace._dtypes import CODES
 from pypace._site import Site
-from pypace._sources import Source
+from pypace._sources import Planned
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,10 +51,10 @@ class _DeviceCopy:
             self._retired[object()] = self._view
 
 
-class Plans(Source):
+class Plans(Planned):
     """Prepares and uploads on first use. Threads that race to do so end up sharing one result."""
 
-    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "form", "repeats")
+    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "repeats")
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition

@@ -8,7 +8,7 @@ import numpy as np
 
 from pypace._arrays import Library, View, library_of
 from pypace._arrays.numpy import as_bits
-from pypace._binding import CPU, CaptureError, check, device_name, lib, new_context
+from pypace._binding import CPU, CaptureError, check, device_name, ffi, lib, new_context
 from pypace._dtypes import from_bits, require_supported
 
 if TYPE_CHECKING:
@@ -35,6 +35,10 @@ class Site:
         struct, held = view.new_struct()
         self.held.append(held)
         return struct
+
+    def optional_struct(self, value: Any, name: str) -> Any:
+        """An input as a `pace_array*`, which is NULL for None."""
+        return ffi.NULL if value is None else self.struct(self.read(value, name))
 
     def _borrow(self, library: Library, array: Any, name: str) -> View:
         ordered = library is self.library or self.device == CPU

@@ -38,10 +38,17 @@ class Source(abc.ABC):
         """Called once the work is queued."""
 
 
-class PlanArray(Source):
+class Planned(Source):
+    """A table that has been prepared, so that its form is known without reading an array."""
+
+    __slots__ = ("form",)
+    form: Form
+
+
+class PlanArray(Planned):
     """A plan that a framework holds as a uint8 array on x's device."""
 
-    __slots__ = ("form", "plan")
+    __slots__ = ("plan",)
 
     def __init__(self, plan: Any, form: Form) -> None:
         self.plan, self.form = plan, form

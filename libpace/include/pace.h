@@ -230,7 +230,8 @@ PACE_API pace_status pace_workspace_bytes(const pace_table* table, pace_operatio
  * `out` is like x, and may be the very same view. */
 
 /* exp(x - max) * reciprocal(sum) along `axis`; a negative axis counts from the end. A difference
- * at which the true exp underflows, or that is below the exp table's first point, gives 0. */
+ * at which the true exp underflows, or that is below the exp table's first point, gives 0;
+ * that table's outside mode plays no part. */
 PACE_API pace_status pace_softmax(const pace_table* exp, const pace_table* reciprocal,
                                   const pace_array* x, int32_t axis, const pace_array* out,
                                   const pace_context* context);

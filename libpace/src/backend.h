@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "core/gradient.h"
+#include "core/rows.h"
 #include "geometry.h"
 
 namespace pace {
@@ -30,6 +31,13 @@ class Backend {
   // `slope` is the table one derivative higher. The gate is grad_out, and out, if any, grad_x.
   virtual void differentiate(const pace_table& slope, const Geometry& geometry,
                              const CoeffArray& grad_coeffs, const pace_context& context) const = 0;
+
+  // The geometry's elements are the starts of the rows.
+  virtual void softmax(const pace_table& exp, const pace_table& reciprocal,
+                       const Geometry& geometry, const Line& line,
+                       const pace_context& context) const = 0;
+  virtual void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
+                         const Line& line, const pace_context& context) const = 0;
 
   // out = x, bit for bit.
   virtual void copy(const Geometry& geometry, const pace_context& context) const = 0;

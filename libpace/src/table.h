@@ -28,6 +28,11 @@ auto with_arithmetic(pace_dtype a, pace_dtype b, Visit visit) {
   return arithmetic_dtype(a, b) == PACE_FLOAT64 ? visit(double{}) : visit(float{});
 }
 
+inline pace_dtype softmax_dtype(const pace_table& exp, const pace_table& reciprocal,
+                                pace_dtype x_dtype) {
+  return arithmetic_dtype(arithmetic_dtype(exp.coeffs_dtype, reciprocal.coeffs_dtype), x_dtype);
+}
+
 inline int coeff_count(const pace_table& table) { return int(table.pieces) * (table.degree + 1); }
 
 }  // namespace pace

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Protocol
 
 from pypace import _launch
-from pypace._sources import Source
+from pypace._sources import Planned, Source
 
 
 class Operators(Protocol):
@@ -16,6 +16,12 @@ class Operators(Protocol):
     def evaluate(self, source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any: ...
 
     def transpose(self, coeffs: Any, degree: int | None, from_aos: bool) -> Any: ...
+
+    def softmax(self, exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any: ...
+
+    def normalize(
+        self, rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool
+    ) -> Any: ...
 
 
 # The framework's module, its array type there, and our module for it.

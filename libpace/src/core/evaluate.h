@@ -32,11 +32,14 @@ PACE_HD void finish(const Table& table, const T (&x)[N], T (&y)[N]) {
   if (table.order == 0) override_values(table.switches, *table.bounds, x, y);
 }
 
-template <class Table, class T, int N>
+// Whether the caller needs the right result at infinite arguments.
+enum class Infinities { kMatter, kIgnored };
+
+template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
 PACE_HD void evaluate_located(const Table& table, const T (&x)[N], const int (&piece)[N],
                               const T (&t)[N], T (&y)[N]) {
   int any_infinite = 0;
-  PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
+  if (kInfinities == Infinities::kMatter) PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
   if (any_infinite) {
     horner(table, LimitStep{}, piece, t, y);
   } else {
@@ -58,7 +61,7 @@ PACE_HD void evaluate_narrow(const Table& table, const T (&wide_x)[N], T (&y)[N]
 }
 
 // y = table(x), not yet rounded to x's dtype.
-template <class Table, class T, int N>
+template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
 PACE_HD void evaluate(const Table& table, const T (&x)[N], T (&y)[N]) {
   if constexpr (Table::kMayBeNarrow) {
     if (table.format != kDtypeOf<T> && table.order == 0) return evaluate_narrow(table, x, y);
@@ -66,7 +69,7 @@ PACE_HD void evaluate(const Table& table, const T (&x)[N], T (&y)[N]) {
   T t[N];
   int piece[N];
   locate(table, x, piece, t);
-  evaluate_located(table, x, piece, t, y);
+  evaluate_located<kInfinities>(table, x, piece, t, y);
 }
 
 template <class Table, class T>

@@ -89,7 +89,8 @@ PACE_HD T round_to_odd(T nearest, double lacking) {
 // 2^exponent, for the exponent of a normal number.
 template <class T>
 PACE_HD T power_of_two(int exponent) {
-  return bit_cast<T>(typename Ieee<T>::Int(exponent + Ieee<T>::kBias) << Ieee<T>::kFractionBits);
+  using Bits = std::make_unsigned_t<typename Ieee<T>::Int>;
+  return bit_cast<T>((Bits(exponent) + Ieee<T>::kBias) << Ieee<T>::kFractionBits);
 }
 
 // x * 2^exponent, rounded once if x is of ordinary size.

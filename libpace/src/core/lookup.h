@@ -90,33 +90,40 @@ struct BucketEntry {
   PACE_HD int probes() const { return packed >> 24; }
 };
 
+// One step of the bisection, for the keys whose buckets need at least this many.
+template <class T, int N>
+PACE_HD void probe(const T* thresholds, int probes, const BucketEntry (&entry)[N],
+                   const T (&key)[N], int (&piece)[N]) {
+  const int step = 1 << (probes - 1);
+  const T* middle = thresholds + (step - 1);
+  const uint32_t least = BucketEntry::of(0, probes).packed;
+  PACE_EACH(e, N) {
+    const bool needed = entry[e].packed >= least;
+#ifdef __CUDA_ARCH__
+    // Lanes that sit a probe out cause no bank conflicts.
+    const T threshold = needed ? middle[piece[e]] : T(bit_cast<float>(entry[e].packed));
+#else
+    const T threshold = middle[needed ? piece[e] : 0];
+#endif
+    if (needed & (threshold <= key[e])) piece[e] += step;
+  }
+}
+
 // Each key reads its bucket, then bisects only as deep as that bucket needs.
 template <class T, int N>
 PACE_HD void search_buckets(const BucketMap<T>& map, const BucketEntry* entries,
                             const T* thresholds, const T (&key)[N], int (&piece)[N]) {
   map.buckets(key, piece);
-  uint32_t packed[N], deepest = 0;
+  BucketEntry entry[N], deepest{0};
   PACE_EACH(e, N) {
-    const BucketEntry entry = entries[piece[e]];
-    packed[e] = entry.packed;
-    piece[e] = entry.first();
-    deepest = larger(deepest, entry.packed);
+    entry[e].packed = entries[piece[e]].packed;
+    piece[e] = entry[e].first();
+    deepest.packed = larger(deepest.packed, entry[e].packed);
   }
   PACE_NO_UNROLL
-  for (int probes = BucketEntry{deepest}.probes(); probes > 0; --probes) {
-    const int step = 1 << (probes - 1);
-    const T* middle = thresholds + (step - 1);
-    const uint32_t needs_probe = BucketEntry::of(0, probes).packed;
-    T threshold[N];
-#ifdef __CUDA_ARCH__
-    // Lanes that sit a probe out cause no bank conflicts.
-    PACE_EACH(e, N) threshold[e] = packed[e] >= needs_probe ? middle[piece[e]] : kNan<T>;
-#else
-    PACE_EACH(e, N) threshold[e] = middle[packed[e] >= needs_probe ? piece[e] : 0];
-    PACE_EACH(e, N) threshold[e] = packed[e] >= needs_probe ? threshold[e] : kNan<T>;
-#endif
-    PACE_EACH(e, N) piece[e] += threshold[e] <= key[e] ? step : 0;
-  }
+  for (int probes = deepest.probes(); probes > 1; --probes)
+    probe(thresholds, probes, entry, key, piece);
+  probe(thresholds, 1, entry, key, piece);
 }
 
 }  // namespace pace

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define PACE_HD __host__ __device__ __forceinline__
+#define PACE_OUT_OF_LINE __host__ __device__ __noinline__ inline
 #else
 #define PACE_HD inline
+#define PACE_OUT_OF_LINE __attribute__((noinline)) inline
 #endif
 
 #ifdef __CUDA_ARCH__

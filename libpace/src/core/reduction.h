@@ -68,7 +68,7 @@ PACE_HD Reduced<T> reduce_two_binades(T x) {
 }
 
 // x modulo the period, in [start, start + period] and rounded only at the ends of the work.
-PACE_HD double reduce_period(double x, double start, double period) {
+PACE_OUT_OF_LINE double reduce_period(double x, double start, double period) {
   const double offset = x - start;
   double rest = fused(-floor(offset / period), period, offset);
   if (!(rest >= 0 && rest < period)) {

@@ -26,6 +26,16 @@ class Cpu final : public Backend {
     cpu::differentiate(slope, geometry, grad_coeffs);
   }
 
+  void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry& geometry,
+               const Line& line, const pace_context&) const override {
+    cpu::softmax(exp, reciprocal, geometry, line);
+  }
+
+  void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
+                 const Line& line, const pace_context&) const override {
+    cpu::normalize(rsqrt, norm, geometry, line);
+  }
+
   void copy(const Geometry& geometry, const pace_context&) const override {
     geometry.for_each_part([](const Elements& part) {
       for (int64_t i = 0; i < part.space.count; ++i) copy_element(part, i);

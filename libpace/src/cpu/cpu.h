@@ -11,6 +11,10 @@ namespace pace::cpu {
 void evaluate(const pace_table& table, const Geometry& geometry, bool linear_scan);
 void differentiate(const pace_table& slope, const Geometry& geometry,
                    const CoeffArray& grad_coeffs);
+void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry& geometry,
+             const Line& line);
+void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
+               const Line& line);
 
 // A table made ready for one call: its own plan or a new one, and its derivative's words.
 template <class T>

@@ -15,6 +15,13 @@ PlanRef<T> plan_for(const Launcher& launcher, const pace_table& table, pace_dtyp
 }
 
 template <class T>
+PlanRef<T> own_plan(const pace_table& table) {
+  PACE_REQUIRE(table.plan, "on a GPU, a row operation's tables need plans for %s: see pace_prepare",
+               name_of(kDtypeOf<T>));
+  return PlanRef<T>::of(table, table.plan);
+}
+
+template <class T>
 void evaluate_part(const Launcher& launcher, const pace_table& table, const Elements& part,
                    const pace_context& context) {
   const int64_t count = part.space.count;
@@ -112,6 +119,39 @@ class Cuda final : public GpuBackend {
       launch_gradient(
           launcher, plan_for<decltype(zero)>(launcher, slope, geometry.dtype(), context), geometry,
           grad_coeffs, sums, workspace.slots, context.flags & PACE_DETERMINISTIC);
+    });
+  }
+
+  void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry& geometry,
+               const Line& line, const pace_context& context) const override {
+    const Launcher launcher(context);
+    with_arithmetic(softmax_dtype(exp, reciprocal, geometry.dtype()), geometry.dtype(),
+                    [&](auto zero) {
+                      using T = decltype(zero);
+                      const SoftmaxPlans<T> plans{own_plan<T>(exp), own_plan<T>(reciprocal)};
+                      geometry.for_each_part([&](const Elements& starts) {
+                        if constexpr (sizeof(T) == 4) {
+                          if (exp.arithmetic == PACE_ARITHMETIC_WIDE &&
+                              launch_held_softmax(launcher, plans, starts, line))
+                            return;
+                        }
+                        launch_streamed(launcher, plans, starts, line);
+                      });
+                    });
+  }
+
+  void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
+                 const Line& line, const pace_context& context) const override {
+    const Launcher launcher(context);
+    with_arithmetic(rsqrt.coeffs_dtype, geometry.dtype(), [&](auto zero) {
+      using T = decltype(zero);
+      const NormPlan<T> plan{own_plan<T>(rsqrt), norm};
+      geometry.for_each_part([&](const Elements& starts) {
+        if constexpr (sizeof(T) == 4) {
+          if (launch_held_norm(launcher, plan, starts, line)) return;
+        }
+        launch_streamed(launcher, plan, starts, line);
+      });
     });
   }
 

@@ -14,6 +14,7 @@ struct Run {
   int64_t packs;
   int skew_bytes;  // how far into that pack
   int head, tail;  // elements before and after the body
+  int prefetch;
 };
 
 inline Run split_run(const Elements& part) {
@@ -33,7 +34,8 @@ inline Run split_run(const Elements& part) {
           packs,
           skew,
           int(head / size),
-          int((bytes - head - packs * kPackBytes) / size)};
+          int((bytes - head - packs * kPackBytes) / size),
+          int(knob("PF", 0))};
 }
 
 // The pack that starts `skew_bytes` into this lane's. It ends in the next lane's, or for the last
@@ -89,6 +91,9 @@ __global__ void __launch_bounds__(kResidentThreads)
   PACE_NO_UNROLL
   for (int round = 1; left > 0; ++round) {
     const int row_end = smaller(left, kWarp * loads);
+    if (run.prefetch && round + run.prefetch <= rounds && lane < 4 * loads &&
+        run.prefetch * tile + 8 * lane < left)
+      prefetch_to_l2(x + run.prefetch * tile + 7 * lane);
     PACE_NO_UNROLL
     for (int row = 0; row < row_end; row += kWarp) {
       Pack pack = queue[0];

@@ -48,6 +48,28 @@ bool with_stored_type(pace_dtype dtype, Visit visit) {
   }
 }
 
+template <class T>
+struct SoftmaxPlans {
+  PlanRef<T> exp, reciprocal;
+};
+
+template <class T>
+struct NormPlan {
+  PlanRef<T> rsqrt;
+  Norm norm;
+};
+
+// held_softmax.cu and held_norm.cu: each row stays in registers. False if these rows cannot.
+bool launch_held_softmax(const Launcher& launcher, const SoftmaxPlans<float>& plans,
+                         const Elements& starts, const Line& line);
+bool launch_held_norm(const Launcher& launcher, const NormPlan<float>& plan, const Elements& starts,
+                      const Line& line);
+
+// streamed_rows.cu: any rows, read once for each pass.
+template <template <class> class Plans, class T>
+void launch_streamed(const Launcher& launcher, const Plans<T>& plans, const Elements& starts,
+                     const Line& line);
+
 // gradient.cu
 template <class T>
 void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Geometry& geometry,

@@ -34,9 +34,12 @@ dependencies += dependency('dl')
 sources += files(
   'backend.cu',
   'gradient.cu',
+  'held_norm.cu',
+  'held_softmax.cu',
   'packed_double.cu',
   'packed_float.cu',
   'prepare.cu',
   'runtime.cu',
   'scalar.cu',
+  'streamed_rows.cu',
 )

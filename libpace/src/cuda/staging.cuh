@@ -12,6 +12,14 @@ PACE_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(shared_packs);
 }
 
+// Hides where a shared address came from, or the compiler works it out again at every use.
+template <class Element>
+PACE_DEVICE const Element* kept(const Element* shared) {
+  uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("" : "+r"(address));
+  return static_cast<const Element*>(__cvta_shared_to_generic(address));
+}
+
 PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {
   const int packs = bytes / sizeof(Pack);
 #pragma unroll 4
@@ -58,8 +66,8 @@ struct Staging {
   PACE_DEVICE ArrangedTable<T> table(const char* shared) const {
     const auto* words = reinterpret_cast<const Word<T>*>(shared + plan.layout.words_offset);
     const int copies = 1 << copies_log2;
-    return {IndexedTable<T>(shared, plan.layout, plan.order), words + (threadIdx.x & (copies - 1)),
-            copies, plan.layout.pieces * copies};
+    return {IndexedTable<T>(kept(shared), plan.layout, plan.order),
+            kept(words + (threadIdx.x & (copies - 1))), copies, plan.layout.pieces * copies};
   }
 };
 

@@ -112,4 +112,34 @@ inline Tiling tile_packs(const Device& device, int shared_bytes, int64_t packs, 
   return {{int(ceil_div(tiles, rounds)), threads, shared_bytes}, loads, int(rounds)};
 }
 
+// A row held in registers is shared by `group` threads with up to `slots` packs each.
+struct RowTiling {
+  Grid grid;
+  int group, slots, rounds;
+  bool prefetch;
+};
+
+constexpr int kMostRowThreads = 512;
+
+inline RowTiling tile_rows(const Device& device, int shared_bytes, int64_t rows, int packs,
+                           int most_slots) {
+  // A power of two within a warp, else whole warps. Too few rows to fill the GPU are spread wider.
+  const int64_t spare = device.multiprocessors * kResidentThreads / 2 / rows;
+  most_slots = smaller<int>(most_slots, knob("SLOTS", 99));
+  const int least = int(
+      clamp<int64_t>(larger<int64_t>(ceil_div(packs, most_slots), smaller<int64_t>(spare, packs)),
+                     4, kMostRowThreads));
+  const int group = least <= 32 ? 1 << bit_width(least - 1) : round_up(least, 32);
+  const int rows_per_block = larger<int>(knob("ROWTHREADS", 128) / group, 1);
+  const int64_t tiles = ceil_div<int64_t>(rows, rows_per_block);
+  const int64_t wanted = larger<int64_t>(
+      knob("ROWROUNDS", 1), knob("ROWRATIO", 8) * shared_bytes / (16 * packs * rows_per_block));
+  const int rounds = int(clamp<int64_t>(tiles / (16 * device.multiprocessors), 1, wanted));
+  return {{int(ceil_div<int64_t>(tiles, rounds)), rows_per_block * group, shared_bytes},
+          group,
+          ceil_div(packs, group),
+          rounds,
+          knob("PREFETCH", 1) != 0};
+}
+
 }  // namespace pace::cuda
