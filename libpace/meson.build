@@ -66,6 +66,7 @@ if for_python
     install_dir: package_dir,
     install_tag: 'python-runtime',
   )
+  subdir('xla')
 else
   install_headers('include/pace.h')
   import('pkgconfig').generate(

@@ -1,0 +1,54 @@
+"""pypace's operations on JAX arrays, eager or traced: custom calls on XLA's own stream."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from pypace import _sources
+from pypace._binding import lib
+from pypace._form import matrix_shape, row_axis
+from pypace._operators.jax import elementwise, rows
+from pypace._operators.jax.call import Call, Role
+from pypace._operators.jax.operands import as_array, planned_table, raw_table, with_gate
+from pypace._plans import Plans
+
+# Its cache is keyed by sizes and modes, so it holds no table, and like tables share a program.
+_evaluate = jax.jit(elementwise.evaluate, static_argnums=0, inline=True)
+
+
+def evaluate(
+    source: Plans | _sources.Arrays, x: Any, gate: Any, out: Any, linear_scan: bool
+) -> Any:
+    if out is not None:
+        raise ValueError("out= cannot be used with JAX, whose arrays are immutable: use the result")
+    arrays = with_gate(as_array(x, "x"), gate)
+    if isinstance(source, Plans):
+        table, table_arrays = planned_table(arrays[Role.X], source)
+    else:
+        table, table_arrays = raw_table(source)
+    call = Call((table,), flags=lib.PACE_LINEAR_SCAN if linear_scan else 0)
+    return _evaluate(call, arrays | table_arrays)
+
+
+def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
+    coeffs = as_array(coeffs, "coeffs")
+    return coeffs.reshape(matrix_shape(coeffs.shape, degree, from_aos)).T
+
+
+def softmax(exp: Plans, reciprocal: Plans, x: Any, axis: int) -> Any:
+    x = as_array(x, "x")
+    return rows.run("softmax", (exp, reciprocal), {Role.X: x}, row_axis(axis, x.ndim) - x.ndim)
+
+
+def normalize(rsqrt: Plans, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    x = as_array(x, "x")
+    row_axis(-1, x.ndim)
+    arrays = {Role.X: x}
+    for role, name, value in ((Role.WEIGHT, "weight", weight), (Role.BIAS, "bias", bias)):
+        if value is not None:
+            arrays[role] = vector = as_array(value, name)
+            if vector.shape != x.shape[-1:]:
+                raise ValueError(f"{name} has shape {vector.shape}; expected {x.shape[-1:]}")
+    return rows.run("layer_norm" if centred else "rms_norm", (rsqrt,), arrays, -1, eps)

@@ -1,0 +1,111 @@
+"""Checks a call's arguments and turns them into operands of JAX's."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec
+
+from pypace import _sources
+from pypace._arrays import library_of
+from pypace._arrays.numpy import dtype_name
+from pypace._binding import CPU, check, ffi, lib
+from pypace._dtypes import CODES, require_supported, to_bits
+from pypace._form import Form, pieces_and_degree
+from pypace._operators.jax.call import Arrays, Role, TableType
+from pypace._plans import Plans
+from pypace._site import host_values
+
+_placed_plans: weakref.WeakKeyDictionary[Plans, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def as_array(value: Any, name: str) -> Any:
+    """A JAX array of floats. Host data is converted as by `jax.numpy.array`."""
+    if not isinstance(value, jax.Array):
+        library = library_of(value)
+        if library.name != "numpy" and library.view(value, name).device != CPU:
+            raise TypeError(f"{name} is a {library.name} array on a GPU; expected a JAX array")
+        values, dtype = host_values(value, name)
+        value = jnp.asarray(values.copy(), jax.dtypes.canonicalize_dtype(dtype))
+    require_supported(dtype_name(value.dtype), name)
+    return value
+
+
+def with_gate(x: Any, gate: Any) -> Arrays:
+    """x and a gate that is like it, in its explicit sharding too."""
+    if gate is None:
+        return {Role.X: x}
+    gate = as_array(gate, "gate")
+    if gate.dtype != x.dtype:
+        raise ValueError(f"gate has dtype {gate.dtype}; expected x's, {x.dtype}")
+    if gate.shape != x.shape:
+        raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
+    of_x, of_gate = jax.typeof(x).sharding, jax.typeof(gate).sharding
+    if of_x.spec != of_gate.spec:
+        if any(of_x.spec):
+            gate = jax.sharding.reshard(gate, of_x)
+        else:
+            x = jax.sharding.reshard(x, of_gate)
+    return {Role.X: x, Role.GATE: gate}
+
+
+def plan_beside(x: Any, plans: Plans, dtype: str) -> Any:
+    """The plan for this dtype: a constant of the trace, or else a lasting copy on x's devices."""
+    if isinstance(x, Tracer):
+        return plans.on_host(dtype)
+    where = x.sharding if x.committed else None
+    if isinstance(where, NamedSharding):
+        where = NamedSharding(where.mesh, PartitionSpec())
+    elif where is not None and where.num_devices > 1:
+        return plans.on_host(dtype)
+    copies = _placed_plans.setdefault(plans, {})
+    if (dtype, where) not in copies:
+        with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
+            copies[dtype, where] = jax.device_put(plans.on_host(dtype), where)
+    return copies[dtype, where]
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
+    dtype = dtype_name(x.dtype)
+    table = TableType(plans.form, dtype)
+    if plans.form.modes.arithmetic == "pace":  # an empty call raises what the real one would
+        struct = table.new_struct(plan=plans.on_host(dtype).ctypes.data)
+        check(lib.pace_evaluate_contiguous(struct, CODES[dtype], 0, 0, 0, ffi.NULL))
+    return table, {Role.PLAN: plan_beside(x, plans, dtype)}
+
+
+def _table_array(value: Any, name: str) -> tuple[Any, tuple[int, ...], str]:
+    """The operand, with the shape and dtype that it stands for.
+
+    What the host can read at once becomes bytes. They are a copy, as JAX may read them later.
+    """
+    if isinstance(value, jax.Array):
+        dtype = require_supported(dtype_name(value.dtype), name)
+        if isinstance(value, Tracer) or not value.is_fully_addressable:
+            return value, value.shape, dtype
+        if next(iter(value.devices())).platform != "cpu":
+            return value, value.shape, dtype
+        bits = np.asarray(value)
+        return np.frombuffer(bits.tobytes(), np.uint8), value.shape, dtype
+    values, dtype = host_values(value, name)
+    return np.frombuffer(to_bits(values, dtype).tobytes(), np.uint8), values.shape, dtype
+
+
+def raw_table(source: _sources.Arrays) -> tuple[TableType, Arrays]:
+    coeffs, coeffs_shape, dtype = _table_array(source.coeffs, "coeffs")
+    points, points_shape, points_dtype = _table_array(source.points, "partition_points")
+    form = Form(*pieces_and_degree(coeffs_shape, points_shape, source.aos), dtype)
+    table = TableType(form, points_dtype=points_dtype, aos=source.aos)
+    if isinstance(points, np.ndarray):
+        address = points.ctypes.data  # the coefficients are not read
+        check(lib.pace_check_table(table.new_struct(points=address, coeffs=address)))
+    return table, {Role.COEFFS: coeffs, Role.POINTS: points}
