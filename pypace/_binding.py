@@ -43,10 +43,9 @@ def check(status: int) -> None:
 
 
 def new_context(device: int, stream: int, flags: int = 0) -> Any:
-    """A `pace_context*`. Array libraries know where their memory is, so pointers are trusted."""
+    """A `pace_context*`."""
     if device == CPU:
         return ffi.new("pace_context*", (lib.PACE_CPU, 0, 0, 0, 0, flags))
-    flags |= lib.PACE_TRUST_POINTERS
     return ffi.new("pace_context*", (lib.PACE_CUDA, device, stream, 0, 0, flags))
 
 

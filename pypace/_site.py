@@ -27,6 +27,8 @@ class Site:
         require_supported(self.view.dtype, name)
         self.device = self.view.device
         self.stream = 0 if self.device == CPU else self.library.current_stream(self.device)
+        if self.library.trusted:
+            flags |= lib.PACE_TRUST_POINTERS
         self.context = new_context(self.device, self.stream, flags)
         self.held: list[object] = []
 
@@ -44,6 +46,8 @@ class Site:
         ordered = library is self.library or self.device == CPU
         view = library.view(array, name, None if ordered else self.stream)
         self.held.append(view)
+        if not library.trusted:
+            self.context.flags &= ~lib.PACE_TRUST_POINTERS
         return view
 
     def read(self, value: Any, name: str, *, host_allowed: bool = False) -> View:

@@ -37,6 +37,9 @@ class Library(abc.ABC):
 
     name: ClassVar[str]
 
+    trusted: ClassVar[bool] = True
+    """Whether its arrays are surely on the device that they claim, so libpace need not ask."""
+
     frees_in_stream_order: ClassVar[bool] = True
     """Whether memory may be dropped while work on the stream that it was allocated on is queued."""
 

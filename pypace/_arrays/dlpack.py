@@ -79,7 +79,7 @@ def _open(capsule: Any, name: str) -> tuple[Any, int]:
 
 class DLPack(Library):
     name = "dlpack"
-    frees_in_stream_order = False
+    trusted = frees_in_stream_order = False
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         options = {}
