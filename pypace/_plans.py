@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,38 @@ _PER_THREAD_STREAM = 2  # one handle for many streams
 
 # Dropped copies that a kernel may still be reading, by device.
 _retired: dict[int, dict[object, View]] = {}
+
+
+_Function = TypeVar("_Function")
+
+
+def not_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result` without the import: it runs once, at compile time."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class PlanTensors:
+    """The plans as PyTorch operands, each an attribute that is made when it is first read.
+
+    A compiled graph's guards read attributes too, so one graph serves all tables of one form.
+    """
+
+    make: ClassVar[Callable[[Plans, str], Any]]
+    """Set by the PyTorch operators."""
+
+    def __init__(self, plans: Plans) -> None:
+        self._plans = weakref.ref(plans)
+
+    def __getattr__(self, name: str) -> Any:
+        plans = None if name.startswith("_") else self._plans()
+        if plans is None:
+            raise AttributeError(name)
+        return vars(self).setdefault(name, PlanTensors.make(plans, name))
+
+    @not_traced
+    def fill(self, name: str) -> None:
+        getattr(self, name)
 
 
 class _DeviceCopy:
@@ -46,6 +79,11 @@ class _DeviceCopy:
             self._safe_to_free = False
         return self._view.pointer
 
+    def lend(self) -> Any:
+        """The array itself, for use on any stream."""
+        self._safe_to_free = False
+        return self._view.owner
+
     def __del__(self) -> None:
         if not self._safe_to_free:
             self._retired[object()] = self._view
@@ -54,14 +92,18 @@ class _DeviceCopy:
 class Plans(Planned):
     """Prepares and uploads on first use. Threads that race to do so end up sharing one result."""
 
-    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "repeats")
+    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "repeats", "tensors")
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.form = definition.form
         self.repeats = {}
+        self.tensors = PlanTensors(self)
         self._on_host: dict[str, NDArray[np.uint8]] = {}
         self._copies: dict[Hashable, _DeviceCopy] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plans, (self.definition,)
 
     def on_host(self, dtype: str) -> NDArray[np.uint8]:
         """The plan for x of this dtype: read-only bytes, 16-byte aligned."""
@@ -80,12 +122,24 @@ class Plans(Planned):
         if site.device == CPU:
             pointer = self.on_host(dtype).ctypes.data
         else:
-            key = site.library.name, site.device, dtype
-            copy = self._copies.get(key)
-            if copy is None:
-                copy = self._copies.setdefault(key, _DeviceCopy(site, self.on_host(dtype)))
-            pointer = copy.pointer_for(site)
+            pointer = self._copy_at(site, dtype).pointer_for(site)
         return self.form.new_struct(plan=pointer, plan_dtype=CODES[dtype])
+
+    def lend(self, site: Site, dtype: str) -> Any:
+        """The plan as a uint8 array of the site's library, on its GPU."""
+        return self._copy_at(site, dtype).lend()
+
+    def _copy_at(self, site: Site, dtype: str) -> _DeviceCopy:
+        key = site.library.name, site.device, dtype
+        copy = self._copies.get(key)
+        if copy is None:
+            copy = self._copies.setdefault(key, _DeviceCopy(site, self.on_host(dtype)))
+        return copy
+
+    @not_traced
+    def check(self, require: Callable[[Definition, str], None], role: str) -> None:
+        """Calls `require`, out of torch.compile's sight."""
+        require(self.definition, role)
 
     def repeat_key(self, library: Library, x: Any) -> Hashable | None:
         return library.call_key(x)

@@ -17,7 +17,7 @@ def _plans_for(table: Table, role: str) -> Plans:
         raise TypeError(
             f"{role} is a {type(table).__name__}; expected a Table, such as pypace.fit({role!r})"
         )
-    require_serves(table.definition, role)
+    table._plans.check(require_serves, role)
     return table._plans
 
 
@@ -25,7 +25,7 @@ def _normalize(x: Any, weight: Any, bias: Any, eps: float, rsqrt: Table, centred
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}; expected a finite number >= 0")
     plans = _plans_for(rsqrt, "rsqrt")
-    return operators_for(x).normalize(plans, x, weight, bias, float(eps), centred)
+    return operators_for(x, weight, bias).normalize(plans, x, weight, bias, float(eps), centred)
 
 
 def softmax(x: Any, axis: int = -1, *, exp: Table, reciprocal: Table) -> Any:

@@ -22,6 +22,9 @@ class Source(abc.ABC):
     repeats: dict[Hashable, tuple[Any, int, Any]]
     """The `pace_table*`, dtype code and `pace_context*` of calls that can be made again as is."""
 
+    arrays: tuple[Any, ...] = ()
+    """The caller's arrays that each call reads."""
+
     @abc.abstractmethod
     def bind(self, site: Site, dtype: str) -> Any:
         """A new `pace_table*` that is valid at `site` for x of this dtype."""
@@ -50,8 +53,14 @@ class PlanArray(Planned):
 
     __slots__ = ("plan",)
 
+    repeats: ClassVar[dict[Hashable, tuple[Any, int, Any]]] = {}  # type: ignore[misc]
+
     def __init__(self, plan: Any, form: Form) -> None:
         self.plan, self.form = plan, form
+
+    def repeat_key(self, library: Library, x: Any) -> Hashable | None:
+        call, plan = library.call_key(x), library.array_key(self.plan)
+        return None if call is None or plan is None else (call, plan, self.form)
 
     def bind(self, site: Site, dtype: str) -> Any:
         view = library_of(self.plan).view(self.plan, "the plan")
@@ -64,7 +73,7 @@ class PlanArray(Planned):
 class Arrays(Source):
     """A table in the caller's arrays, read afresh on every call."""
 
-    __slots__ = ("aos", "borrowed", "coeffs", "modes", "origins", "points", "uploaded")
+    __slots__ = ("aos", "arrays", "borrowed", "coeffs", "modes", "origins", "points", "uploaded")
 
     # Only addresses and shapes are remembered, never values.
     repeats: ClassVar[dict[Hashable, tuple[Any, int, Any]]] = {}  # type: ignore[misc]
@@ -79,16 +88,16 @@ class Arrays(Source):
     ) -> None:
         self.coeffs, self.points, self.aos = coeffs, points, aos
         self.origins, self.modes = origins, modes
+        self.arrays = coeffs, points
         self.uploaded = self.borrowed = False
 
     def repeat_key(self, library: Library, x: Any) -> Hashable | None:
-        if self.origins is not None:
-            return None
         call = library.call_key(x)
         coeffs, points = library.array_key(self.coeffs), library.array_key(self.points)
-        if call is None or coeffs is None or points is None:
+        origins = () if self.origins is None else library.array_key(self.origins)
+        if call is None or coeffs is None or points is None or origins is None:
             return None
-        return call, coeffs, points, self.aos, self.modes, x.shape
+        return call, coeffs, points, origins, self.aos, self.modes, x.shape
 
     def may_repeat(self, site: Site) -> bool:
         return self.borrowed

@@ -23,18 +23,7 @@ _current_stream: Callable[[int], int] = getattr(
     "_cuda_getCurrentRawStream",
     lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _is_plain(tensor: Any) -> bool:
-    """Whether `view` would accept the tensor, by its quickest checks."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and (tensor.is_cuda or tensor.is_cpu)
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad and torch.is_grad_enabled())
-        and not (tensor.is_neg() or tensor.is_nested)
-    )
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Torch(Library):
@@ -90,16 +79,33 @@ class Torch(Library):
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
 
+    # These two are most of what a small call costs. A sparse tensor is not contiguous, or raises.
+
     def call_key(self, x: Any) -> Hashable | None:
-        if not (_is_plain(x) and x.is_contiguous()):
+        if (
+            type(x) not in PLAIN_TYPES
+            or (x.requires_grad and torch.is_grad_enabled())
+            or x.is_nested
+            or x.is_neg()
+            or not x.is_contiguous()
+        ):
             return None
-        device = x.get_device()
-        return x.dtype, device, device == CPU or _current_stream(device)
+        if x.is_cuda:
+            device = x.get_device()
+            return x.dtype, device, _current_stream(device)
+        return (x.dtype, CPU) if x.is_cpu else None
 
     def array_key(self, array: Any) -> Hashable | None:
-        if not _is_plain(array):
+        if (
+            type(array) not in PLAIN_TYPES
+            or (array.requires_grad and torch.is_grad_enabled())
+            or array.is_neg()
+        ):
             return None
-        return array.data_ptr(), array.get_device(), array.dtype, array.shape, array.stride()
+        try:
+            return array.data_ptr(), array.get_device(), array.dtype, array.shape, array.stride()
+        except RuntimeError:  # sparse or nested
+            return None
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = torch.empty_like(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any, Protocol
@@ -25,11 +26,37 @@ class Operators(Protocol):
 
 
 # The framework's module, its array type there, and our module for it.
-_FRAMEWORKS: tuple[tuple[str, str, str], ...] = ()
+_FRAMEWORKS: tuple[tuple[str, str, str], ...] = (
+    ("jax", "Array", "jax"),
+    ("jax.core", "Tracer", "jax"),
+    ("dask.array", "Array", "dask"),
+)
 
 
-def operators_for(x: Any) -> Operators:
+def __getattr__(name: str) -> Any:
+    if name != "torch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+_package = sys.modules[__name__]
+
+
+@functools.lru_cache(maxsize=64)
+def _operators_of(kind: type) -> Operators:
     for module, array_type, ours in _FRAMEWORKS:
-        if isinstance(x, getattr(sys.modules.get(module), array_type, ())):
+        if issubclass(kind, getattr(sys.modules.get(module), array_type, ())):
             return importlib.import_module(f"{__name__}.{ours}")
     return _launch
+
+
+def operators_for(x: Any, *others: Any) -> Operators:
+    """x decides, unless JAX is tracing one of the call's other arrays: only JAX can read those."""
+    # torch.compile traces this. It cannot follow importlib, but it does read a module's attribute.
+    if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _package.torch  # type: ignore[no-any-return]
+    if tracer := getattr(sys.modules.get("jax.core"), "Tracer", None):
+        for other in others:
+            if other is not None and isinstance(other, tracer):
+                x = other
+    return _operators_of(x.__class__)

@@ -1,0 +1,80 @@
+"""pypace's calls on PyTorch tensors. Importing this registers the operators `torch.ops.pypace`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from pypace import _launch
+from pypace._arrays.torch import LIBRARY, dtype_name
+from pypace._binding import lib
+from pypace._dtypes import require_supported
+from pypace._form import matrix_shape
+from pypace._operators.torch._elementwise import evaluate_locally, require_like
+from pypace._operators.torch._operands import Operands, as_tensor, operands_of
+from pypace._operators.torch._operator import GradientError, have_memory, is_watched, need_grad
+from pypace._operators.torch._sharded import Shards, is_sharded, whole
+from pypace._sources import Arrays, Source
+
+_evaluate_contiguous = lib.pace_evaluate_contiguous
+_empty_like = torch.empty_like
+
+
+def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any:
+    if not is_watched():
+        if gate is None and out is None and not linear_scan:
+            # A small call's whole cost is here. Whatever fails gets its proper error below.
+            try:
+                repeat = source.repeats.get(source.repeat_key(LIBRARY, x))
+                if repeat is not None:
+                    table, dtype, context = repeat
+                    result = _empty_like(x)
+                    if not _evaluate_contiguous(
+                        table, dtype, x.numel(), x.data_ptr(), result.data_ptr(), context
+                    ):
+                        return result
+            except RuntimeError:  # a tensor without memory
+                pass
+        arrays = [x, gate, out]
+        if isinstance(source, Arrays):
+            arrays += source.coeffs, source.points, source.origins
+        if not need_grad(arrays) and have_memory(arrays):
+            return _launch.evaluate(source, x, gate, out, linear_scan)
+
+    operands, gate = operands_of(source, x), as_tensor(gate, "gate")
+    if linear_scan:
+        operands = Operands(*operands[:3], operands.settings + " linear_scan")
+    if out is None:
+        return evaluate_operands(x, gate, operands)
+    if need_grad([x, gate, out, *operands]):
+        raise GradientError(
+            "out= does not support autograd, but an argument requires grad: leave out= away, or "
+            "call under torch.no_grad()"
+        )
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"out is a {type(out).__name__}; expected a tensor, as the call is traced")
+    require_like(out, "out", x)
+    return out.copy_(evaluate_operands(x, gate, operands))
+
+
+def evaluate_operands(x: Any, gate: Any, operands: Operands) -> Any:
+    tensors = operands[:3]
+    if not is_sharded(x):
+        if is_sharded(gate):
+            raise TypeError("gate is a DTensor, so x must be one too")
+        table, points, origins = [whole(tensor) for tensor in tensors]
+        return evaluate_locally(x, gate, table, points, origins, operands.settings)
+    require_like(gate, "gate", x)
+    shards = Shards(x)
+    table, points, origins = [shards.shared(tensor) for tensor in tensors]
+    x, gate = shards.local(x, "x"), shards.local(gate, "gate")
+    return shards.join(evaluate_locally(x, gate, table, points, origins, operands.settings))
+
+
+def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
+    if not (is_watched() or need_grad([coeffs])) and have_memory([coeffs]):
+        return _launch.transpose(coeffs, degree, from_aos)
+    require_supported(dtype_name(coeffs.dtype), "coeffs")
+    matrix = coeffs.reshape(matrix_shape(coeffs.shape, degree, from_aos))
+    return matrix.t().clone(memory_format=torch.contiguous_format)
