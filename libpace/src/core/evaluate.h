@@ -38,12 +38,16 @@ enum class Infinities { kMatter, kIgnored };
 template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
 PACE_HD void evaluate_located(const Table& table, const T (&x)[N], const int (&piece)[N],
                               const T (&t)[N], T (&y)[N]) {
+  horner(table, FusedStep{}, piece, t, y);
   int any_infinite = 0;
   if (kInfinities == Infinities::kMatter) PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
   if (any_infinite) {
-    horner(table, LimitStep{}, piece, t, y);
-  } else {
-    horner(table, FusedStep{}, piece, t, y);
+    PACE_EACH(e, N) {
+      if (!is_infinite(t[e])) continue;
+      T limit[1];
+      horner(table, LimitStep{}, {piece[e]}, {t[e]}, limit);
+      y[e] = limit[0];
+    }
   }
   finish(table, x, y);
 }

@@ -5,7 +5,7 @@
 
 namespace pace {
 
-// A piece's coefficients fill whole words, highest power first, after as many zeros as it takes.
+// A piece's coefficients fill whole words, highest power first, after as many -0 as it takes.
 template <class T>
 struct alignas(16) Word {
   static constexpr int kSlots = 16 / sizeof(T);
@@ -42,7 +42,7 @@ PACE_HD Word<T> assemble_word(int degree, int order, int index, Coefficient coef
   Word<T> word;
   PACE_EACH(s, Word<T>::kSlots) {
     const int k = start + s;
-    word.slot[s] = k < 0 || order > degree ? T(0) : coefficient(k);
+    word.slot[s] = k < 0 ? T(-0.0) : order > degree ? T(0) : coefficient(k);
     if (order > 0 && k >= 0) word.slot[s] *= T(falling_factorial(degree - k, order));
   }
   return word;
@@ -78,26 +78,27 @@ struct NarrowStep {
   }
 };
 
+// The zero to start from, so that the steps through the padding leave the leading coefficient as it
+// is even if that is -0: the last product must be -0, and a negative t flips the sign at each step.
+template <class T>
+PACE_HD T leading_zero(T t, int padding) {
+  const auto sign = bits_of(T(-0.0));
+  return bit_cast<T>(sign ^ (bits_of(t) & (padding % 2 ? 0 : sign)));
+}
+
 template <class Table, class Step, class T, int N>
 PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const T (&t)[N],
                     T (&y)[N]) {
-  constexpr int kSlots = Word<T>::kSlots;
   const int degree = derivative_degree(table.degree, table.order);
-  const int padding = Word<T>::padding_for(degree), words = Word<T>::count_for(degree);
-  Slots<T, N> slots;
-  table.fetch(piece, 0, slots);
-  PACE_EACH(e, N) {
-    T sum = slots[0][e];
-    PACE_UNROLL
-    for (int s = 1; s < kSlots; ++s) sum = s > padding ? step(sum, t[e], slots[s][e]) : slots[s][e];
-    y[e] = sum;
-  }
+  const int words = Word<T>::count_for(degree);
+  PACE_EACH(e, N) y[e] = leading_zero(t[e], Word<T>::padding_for(degree));
+  int index = 0;
   PACE_NO_UNROLL
-  for (int index = 1; index < words; ++index) {
+  do {
+    Slots<T, N> slots;
     table.fetch(piece, index, slots);
-    PACE_EACH(e, N) { PACE_EACH(s, kSlots) y[e] = step(y[e], t[e], slots[s][e]); }
-  }
-  if (degree == 0) PACE_EACH(e, N) y[e] = is_nan(t[e]) ? t[e] : y[e];
+    PACE_EACH(e, N) { PACE_EACH(s, Word<T>::kSlots) y[e] = step(y[e], t[e], slots[s][e]); }
+  } while (++index < words);
 }
 
 }  // namespace pace

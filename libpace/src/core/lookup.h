@@ -48,7 +48,7 @@ struct BucketMap {
   T centre;
   T knee;  // 0: even buckets. Else even within `knee` of the centre and logarithmic beyond
   float scale, offset;
-  float last_bucket;
+  int last_bucket;
 
   PACE_HD float even_position(T key) const { return float(key - centre); }
 
@@ -65,7 +65,12 @@ struct BucketMap {
 
   PACE_HD int bucket_at(float position) const {
     const float fraction = saturate(fused(position, scale, offset));
-    return bits_of(fused(fraction, last_bucket, 0x1p23f)) - bits_of(0x1p23f);
+    // Both round fraction * last_bucket to the nearest integer. Subnormals are slow on a CPU.
+#ifdef __CUDA_ARCH__
+    return bits_of(fraction * bit_cast<float>(last_bucket));
+#else
+    return bits_of(fused(fraction, float(last_bucket), 0x1p23f)) - bits_of(0x1p23f);
+#endif
   }
 
   PACE_HD int bucket(T key) const { return bucket_at(position(key)); }
@@ -98,14 +103,9 @@ PACE_HD void probe(const T* thresholds, int probes, const BucketEntry (&entry)[N
   const T* middle = thresholds + (step - 1);
   const uint32_t least = BucketEntry::of(0, probes).packed;
   PACE_EACH(e, N) {
-    const bool needed = entry[e].packed >= least;
-#ifdef __CUDA_ARCH__
-    // Lanes that sit a probe out cause no bank conflicts.
-    const T threshold = needed ? middle[piece[e]] : T(bit_cast<float>(entry[e].packed));
-#else
-    const T threshold = middle[needed ? piece[e] : 0];
-#endif
-    if (needed & (threshold <= key[e])) piece[e] += step;
+    // Lanes that sit a probe out cause no bank conflicts on a GPU.
+    const T threshold = entry[e].packed >= least ? middle[piece[e]] : kNan<T>;
+    piece[e] += threshold <= key[e] ? step : 0;
   }
 }
 

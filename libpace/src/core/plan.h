@@ -143,9 +143,9 @@ struct ArrangedTable : IndexedTable<T> {
 
   template <int N>
   PACE_HD void fetch(const int (&piece)[N], int index, Slots<T, N>& slots) const {
-    const char* column = words + index * word_bytes;
     PACE_EACH(e, N) {
-      put_word<T, N>(*reinterpret_cast<const Word<T>*>(column + piece[e] * piece_bytes), e, slots);
+      const char* row = words + piece[e] * piece_bytes;
+      put_word<T, N>(*reinterpret_cast<const Word<T>*>(row + index * word_bytes), e, slots);
     }
   }
 };

@@ -13,7 +13,7 @@ constexpr int kMapSamples = 32;  // intervals
 template <class T>
 PACE_HD BucketMap<T> candidate_map(const pace_table& table, int buckets, int candidate) {
   const int count = int(table.pieces) - 1;
-  BucketMap<T> map{0, 0, 0, 0, float(buckets - 1)};
+  BucketMap<T> map{0, 0, 0, 0, buckets - 1};
   if (count < 2) return map;
   const auto at = [&](int index) { return threshold_at<T>(table, clamp(index, 0, count - 1)); };
   int trimmed = 0;

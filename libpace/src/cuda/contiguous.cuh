@@ -14,7 +14,6 @@ struct Run {
   int64_t packs;
   int skew_bytes;  // how far into that pack
   int head, tail;  // elements before and after the body
-  int prefetch;
 };
 
 inline Run split_run(const Elements& part) {
@@ -34,83 +33,82 @@ inline Run split_run(const Elements& part) {
           packs,
           skew,
           int(head / size),
-          int((bytes - head - packs * kPackBytes) / size),
-          int(knob("PF", 0))};
+          int((bytes - head - packs * kPackBytes) / size)};
 }
 
-// The pack that starts `skew_bytes` into this lane's. It ends in the next lane's, or for the last
-// lane in the first lane's `following`.
-template <class S, int kBytes = sizeof(S)>
-PACE_DEVICE Pack unskew(const Pack& own, const Pack& following, int skew_bytes) {
+// Moves each pack on by `skew_bytes`. It then ends in the next lane's, or for the last lane in the
+// first lane's next, of which `following` is the last.
+template <class S, int kBytes = sizeof(S), int K>
+PACE_DEVICE void unskew(Pack (&packs)[K], const Pack& following, int skew_bytes) {
   if constexpr (kBytes + sizeof(S) < sizeof(Pack)) {
-    if (skew_bytes != kBytes) return unskew<S, kBytes + sizeof(S)>(own, following, skew_bytes);
+    if (skew_bytes != kBytes) return unskew<S, kBytes + sizeof(S)>(packs, following, skew_bytes);
   }
   const int lane = threadIdx.x % kWarp;
-  Pack next{};
-  PACE_EACH(w, ceil_div(kBytes, 4)) {
-    next.word[w] = __shfl_sync(kAllLanes, lane == 0 ? following.word[w] : own.word[w], lane + 1);
+  PACE_EACH(k, K) {
+    Pack next{};
+    PACE_EACH(w, ceil_div(kBytes, 4)) {
+      const uint32_t below = k + 1 < K ? packs[(k + 1) % K].word[w] : following.word[w];
+      next.word[w] = __shfl_sync(kAllLanes, lane == 0 ? below : packs[k].word[w], lane + 1);
+    }
+    packs[k] = slide<kBytes>(packs[k], next);
   }
-  return slide<kBytes>(own, next);
 }
 
 template <class Engine>
 __global__ void __launch_bounds__(kResidentThreads)
-    contiguous_kernel(const Run run, const int loads, const int rounds, const pace_dtype dtype,
+    contiguous_kernel(const Run run, const Schedule schedule, const pace_dtype dtype,
                       const __grid_constant__ typename Engine::Source source) {
   using S = typename Engine::Stored;
+  constexpr int kPacks = Engine::kPacks;
   const int lane = threadIdx.x % kWarp;
-  const int tile = blockDim.x * loads;
-  // A warp takes `loads` rows of 32 neighbouring packs. `left` counts from its first.
-  const int64_t block_first = int64_t(blockIdx.x) * rounds * tile;
-  const int warp_offset = (threadIdx.x - lane) * loads;
-  const Pack* x = run.x + block_first + warp_offset + lane;
-  Pack* out = run.out + block_first + warp_offset + lane;
-  int left = int(smaller<int64_t>(run.packs - block_first, INT32_MAX / 2)) - warp_offset;
+  const int tile = blockDim.x * kPacks, step = schedule.interleaved * tile;
+  // A warp takes kPacks rows of 32 neighbouring packs. `left` counts from this lane's first.
+  int64_t first = schedule.first_tile(blockIdx.x) * tile + (threadIdx.x - lane) * kPacks + lane;
+  int left = int(clamp<int64_t>(run.packs - first, -kWarp, INT32_MAX));
+  int rounds = schedule.rounds;
 
-  const bool on_edges = block_first >= run.packs;
-  const int edge = int(threadIdx.x) - run.head;
-  const int64_t edge_index = edge < 0 ? edge : run.packs * kPackSize<S> + edge;
+  // The last block takes the edges, one element a thread.
+  const bool on_edges = blockIdx.x == schedule.blocks;
+  const auto edge_index = [&] {
+    const int edge = int(threadIdx.x) - run.head;
+    return edge < 0 ? edge : run.packs * kPackSize<S> + edge;
+  };
 
-  Pack queue[kLoadsInFlight + 1] = {};
-  const auto load_tile = [&] {
-    const bool skewed = run.skew_bytes != 0;
-    const int readable = smaller(left, kWarp * loads) + skewed - lane;
-    PACE_EACH(l, kLoadsInFlight + 1) {
-      if (l * kWarp < readable) queue[l] = x[l * kWarp];
+  Pack packs[kPacks] = {}, following = {};
+  const auto load = [&] {
+    const Pack* x = run.x + first;
+    const int readable = left + (run.skew_bytes != 0);
+    PACE_EACH(k, kPacks) packs[k] = k * kWarp < readable ? x[k * kWarp] : Pack{};
+    following =
+        run.skew_bytes && lane == 0 && kPacks * kWarp < readable ? x[kPacks * kWarp] : Pack{};
+    if (schedule.ahead && schedule.ahead + kPacks * kWarp < left) {
+      PACE_EACH(k, kPacks) prefetch_to_l2(x + schedule.ahead + k * kWarp);
     }
   };
   if (!on_edges) {
-    load_tile();
-  } else if (edge < run.tail) {
+    load();
+  } else if (threadIdx.x < run.head + run.tail) {
     const char* body = reinterpret_cast<const char*>(run.x) + run.skew_bytes;
-    queue[0] = pack_of<S>({reinterpret_cast<const S*>(body)[edge_index]});
+    packs[0] = pack_of<S>({reinterpret_cast<const S*>(body)[edge_index()]});
   }
-  const Engine engine(source, dtype);
-  if (on_edges) left = 1;
 
-  PACE_NO_UNROLL
-  for (int round = 1; left > 0; ++round) {
-    const int row_end = smaller(left, kWarp * loads);
-    if (run.prefetch && round + run.prefetch <= rounds && lane < 4 * loads &&
-        run.prefetch * tile + 8 * lane < left)
-      prefetch_to_l2(x + run.prefetch * tile + 7 * lane);
+  Engine::run(source, dtype, [&](const Engine& engine) {
     PACE_NO_UNROLL
-    for (int row = 0; row < row_end; row += kWarp) {
-      Pack pack = queue[0];
-      if (run.skew_bytes && !on_edges) pack = unskew<S>(pack, queue[1], run.skew_bytes);
-      PACE_EACH(l, kLoadsInFlight) queue[l] = queue[l + 1];
-      pack = engine(pack, false, pack, kPackSize<S>);
-      if (on_edges) {
-        if (edge < run.tail) reinterpret_cast<S*>(run.out)[edge_index] = element_of<S>(pack, 0);
-      } else if (row + lane < left) {
-        out[row] = pack;
+    while (true) {
+      if (run.skew_bytes && !on_edges) unskew<S>(packs, following, run.skew_bytes);
+      engine(packs, false, packs, {});
+      if (on_edges) break;
+      PACE_EACH(k, kPacks) {
+        if (k * kWarp < left) run.out[first + k * kWarp] = packs[k];
       }
+      first += step;
+      left -= step;
+      if (--rounds == 0 || left + lane <= 0) break;
+      load();
     }
-    if (round == rounds) break;
-    x += tile;
-    out += tile;
-    left -= tile;
-    load_tile();
+  });
+  if (on_edges && threadIdx.x < run.head + run.tail) {
+    reinterpret_cast<S*>(run.out)[edge_index()] = element_of<S>(packs[0], 0);
   }
 }
 
@@ -118,10 +116,9 @@ template <class Engine>
 void launch_contiguous(const Launcher& launcher, const Elements& part,
                        const typename Engine::Source& source, int shared_bytes) {
   const Run run = split_run(part);
-  Tiling tiling = tile_packs(launcher.device(), shared_bytes, run.packs, kLoadsInFlight);
+  Tiling tiling = tile_packs(launcher.device(), shared_bytes, run.packs, Engine::kPacks);
   if (run.head + run.tail > 0) ++tiling.grid.blocks;
-  launcher.launch(contiguous_kernel<Engine>, tiling.grid, run, tiling.loads, tiling.rounds,
-                  part.dtype, source);
+  launcher.launch(contiguous_kernel<Engine>, tiling.grid, run, tiling.schedule, part.dtype, source);
 }
 
 }  // namespace pace::cuda

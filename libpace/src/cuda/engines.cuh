@@ -1,71 +1,87 @@
-// An engine turns packs of x into packs of results. All threads of a block construct it together
-// from its Source; the kernels in contiguous.cuh and strided.cuh feed it.
+// An engine turns a batch of kPacks packs of x into results, in place. All threads of a block enter
+// Engine::run together, which hands the engine to the loop of contiguous.cuh or strided.cuh.
 #pragma once
 
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {
 
-template <class S, class T>
-PACE_DEVICE Pack gated(T (&y)[kPackSize<S>], const Pack& gate, pace_dtype dtype, int order) {
-  return with_constant<S>(dtype, [&](auto known) {
-    T factor[kPackSize<S>];
+// `gate` has the batch's elements as y does.
+template <class S, class T, int N, int K>
+PACE_DEVICE void narrow_gated(T (&y)[N], const Pack (&gate)[K], pace_dtype dtype, int order,
+                              Pack (&result)[K]) {
+  with_constant<S>(dtype, [&](auto known) {
+    T factor[N];
     widen<S>(gate, known.value, factor);
     apply_gate(known.value, order, factor, y);
-    return narrow<S>(y, known.value);
+    narrow<S>(y, known.value, result);
   });
 }
 
+// As many packs as give eight floats or four doubles, which is what 64 registers have room for.
+template <class S, class T>
+constexpr int kBatchPacks = 2 * sizeof(S) / sizeof(T);
+
 // Looks up and evaluates, with the table in shared memory.
 template <class S, class T>
-class TableEngine {
- public:
+struct TableEngine {
   using Stored = S;
   using Source = Staging<T>;
+  static constexpr int kPacks = kBatchPacks<S, T>;
 
-  PACE_DEVICE TableEngine(const Source& source, pace_dtype dtype)
-      : table_(staged_table(source)), dtype_(dtype) {}
+  ArrangedTable<T> table;
+  pace_dtype dtype;
 
-  PACE_DEVICE Pack operator()(const Pack& pack, bool has_gate, const Pack& gate, int) const {
-    T x[kPackSize<S>], y[kPackSize<S>];
-    widen<S>(pack, dtype_, x);
-    evaluate(table_, x, y);
-    return has_gate ? gated<S>(y, gate, dtype_, table_.order) : narrow<S>(y, dtype_);
+  // Most tables have no rules around their polynomials, and get a loop with no trace of them.
+  template <class Loop>
+  PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
+    ArrangedTable<T> table = staged_table(source);
+    if (table.switches.mode != Mode::kExtend || table.switches.hardware)
+      return loop(TableEngine{table, dtype});
+    table.switches.mode = Mode::kExtend;
+    table.switches.hardware = false;
+    loop(TableEngine{table, dtype});
   }
 
-  PACE_DEVICE void finish() const {}
-
- private:
-  ArrangedTable<T> table_;
-  pace_dtype dtype_;
+  PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
+                              const int (&)[kPacks]) const {
+    T x[kPacks * kPackSize<S>], y[kPacks * kPackSize<S>];
+    widen<S>(packs, dtype, x);
+    evaluate(table, x, y);
+    if (has_gate) return narrow_gated<S>(y, gate, dtype, table.order, packs);
+    narrow<S>(y, dtype, packs);
+  }
 };
 
 // Reads the result from all 65,536 answers for 16-bit x, whatever the table.
-class AnswerEngine {
- public:
+struct AnswerEngine {
   using Stored = uint16_t;
   using Source = const uint16_t*;
+  static constexpr int kPacks = 2;
 
-  PACE_DEVICE AnswerEngine(Source answers, pace_dtype dtype) : dtype_(dtype) {
+  pace_dtype dtype;
+
+  template <class Loop>
+  PACE_DEVICE static void run(Source answers, pace_dtype dtype, Loop loop) {
     stage_bytes(shared_memory(), answers, kAnswerBytes);
     __syncthreads();
+    loop(AnswerEngine{dtype});
   }
 
-  PACE_DEVICE Pack operator()(const Pack& x, bool has_gate, const Pack& gate, int) const {
+  PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
+                              const int (&)[kPacks]) const {
     const auto* answers = reinterpret_cast<const uint16_t*>(shared_memory());
-    uint16_t found[8];
-    PACE_EACH(e, 8) found[e] = answers[element_of<uint16_t>(x, e)];
-    if (!has_gate) return pack_of(found);
+    PACE_EACH(k, kPacks) {
+      uint16_t found[8];
+      PACE_EACH(e, 8) found[e] = answers[element_of<uint16_t>(packs[k], e)];
+      packs[k] = pack_of(found);
+    }
+    if (!has_gate) return;
     constexpr int kRoundedAlready = 1;
-    float y[8];
-    widen<uint16_t>(pack_of(found), dtype_, y);
-    return gated<uint16_t>(y, gate, dtype_, kRoundedAlready);
+    float y[kPacks * 8];
+    widen<uint16_t>(packs, dtype, y);
+    narrow_gated<uint16_t>(y, gate, dtype, kRoundedAlready, packs);
   }
-
-  PACE_DEVICE void finish() const {}
-
- private:
-  pace_dtype dtype_;
 };
 
 }  // namespace pace::cuda

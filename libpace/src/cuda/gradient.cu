@@ -16,8 +16,7 @@ struct Sums {
 
 // Sums in shared memory as [coefficient][copy], the lane choosing the copy.
 template <class S, class T>
-class GradientEngine {
- public:
+struct GradientEngine {
   using Stored = S;
   struct Source {
     Staging<T> staging;
@@ -25,21 +24,38 @@ class GradientEngine {
     int copies_log2;
     bool wants_x;
   };
+  static constexpr int kPacks = 1;
 
-  PACE_DEVICE GradientEngine(const Source& source, pace_dtype dtype)
-      : source_(source),
-        partial_(cleared(source)),
-        slope_(staged_table(source.staging)),
-        dtype_(dtype) {}
+  const Source& source;
+  ArrangedTable<T> slope;
+  T* own;  // this lane's copy of the sums
+  pace_dtype dtype;
 
-  PACE_DEVICE Pack operator()(const Pack& x_pack, bool, const Pack& g_pack, int count) const {
+  template <class Loop>
+  PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
+    const int copies = 1 << source.copies_log2, coeffs = source.sums.coeffs;
+    T* partial = reinterpret_cast<T*>(shared_memory() + source.staging.bytes());
+    for (int i = threadIdx.x; i < coeffs * copies; i += blockDim.x) partial[i] = 0;
+    loop(GradientEngine{source, staged_table(source.staging),
+                        kept(partial + (threadIdx.x & (copies - 1))), dtype});
+    __syncthreads();
+    double* slot = source.sums.slot(blockIdx.x);
+    for (int i = threadIdx.x; i < coeffs; i += blockDim.x) {
+      T total = 0;
+      for (int copy = 0; copy < copies; ++copy)
+        total += partial[i * copies + ((copy + i) & (copies - 1))];
+      if (total != 0) atomicAdd(slot + i, double(total));
+    }
+  }
+
+  PACE_DEVICE void operator()(Pack (&packs)[1], bool, const Pack (&grad_out)[1],
+                              const int (&counts)[1]) const {
     constexpr int N = kPackSize<S>;
     T x[N], g[N], grad_x[N] = {};
-    widen<S>(x_pack, dtype_, x);
-    widen<S>(g_pack, dtype_, g);
-    const int copies_log2 = source_.copies_log2, row = (slope_.degree + 1) << copies_log2;
-    T* own = partial_ + (threadIdx.x & ((1 << copies_log2) - 1));
-    differentiate(slope_, source_.wants_x, x, g, grad_x,
+    widen<S>(packs, dtype, x);
+    widen<S>(grad_out, dtype, g);
+    const int count = counts[0], row = (slope.degree + 1) << source.copies_log2;
+    differentiate(slope, source.wants_x, x, g, grad_x,
                   [&](int k, const int (&piece)[N], const T(&term)[N]) {
                     // Neighbours in one piece are added up first, which spares smooth input the
                     // contention.
@@ -47,38 +63,13 @@ class GradientEngine {
                     PACE_EACH(e, N) {
                       run += term[e];
                       if (e + 1 == count || (e + 1 < count && piece[e] != piece[(e + 1) % N])) {
-                        atomicAdd(own + (k << copies_log2) + piece[e] * row, run);
+                        atomicAdd(own + (k << source.copies_log2) + piece[e] * row, run);
                         run = 0;
                       }
                     }
                   });
-    return narrow<S>(grad_x, dtype_);
+    narrow<S>(grad_x, dtype, packs);
   }
-
-  PACE_DEVICE void finish() const {
-    __syncthreads();
-    const int copies = 1 << source_.copies_log2;
-    double* slot = source_.sums.slot(blockIdx.x);
-    for (int i = threadIdx.x; i < source_.sums.coeffs; i += blockDim.x) {
-      T total = 0;
-      for (int copy = 0; copy < copies; ++copy)
-        total += partial_[i * copies + ((copy + i) & (copies - 1))];
-      if (total != 0) atomicAdd(slot + i, double(total));
-    }
-  }
-
- private:
-  PACE_DEVICE static T* cleared(const Source& source) {
-    T* partial = reinterpret_cast<T*>(shared_memory() + source.staging.bytes());
-    for (int i = threadIdx.x; i < source.sums.coeffs << source.copies_log2; i += blockDim.x)
-      partial[i] = 0;
-    return partial;
-  }
-
-  const Source& source_;
-  T* partial_;
-  ArrangedTable<T> slope_;
-  pace_dtype dtype_;
 };
 
 template <class S, class T>

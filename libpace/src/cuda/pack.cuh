@@ -105,4 +105,27 @@ PACE_DEVICE Pack narrow(const T (&values)[kPackSize<S>], pace_dtype dtype) {
   });
 }
 
+// The same for a batch of packs.
+template <class S, class T, int K>
+PACE_DEVICE void widen(const Pack (&packs)[K], pace_dtype dtype, T (&values)[K * kPackSize<S>]) {
+  with_constant<S>(dtype, [&](auto known) {
+    PACE_EACH(k, K) {
+      T part[kPackSize<S>];
+      widen<S>(packs[k], known.value, part);
+      PACE_EACH(e, kPackSize<S>) values[k * kPackSize<S> + e] = part[e];
+    }
+  });
+}
+
+template <class S, class T, int K>
+PACE_DEVICE void narrow(const T (&values)[K * kPackSize<S>], pace_dtype dtype, Pack (&packs)[K]) {
+  with_constant<S>(dtype, [&](auto known) {
+    PACE_EACH(k, K) {
+      T part[kPackSize<S>];
+      PACE_EACH(e, kPackSize<S>) part[e] = values[k * kPackSize<S> + e];
+      packs[k] = narrow<S>(part, known.value);
+    }
+  });
+}
+
 }  // namespace pace::cuda

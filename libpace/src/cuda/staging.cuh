@@ -14,10 +14,10 @@ PACE_DEVICE char* shared_memory() {
 
 // Hides where a shared address came from, or the compiler works it out again at every use.
 template <class Element>
-PACE_DEVICE const Element* kept(const Element* shared) {
+PACE_DEVICE Element* kept(Element* shared) {
   uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("" : "+r"(address));
-  return static_cast<const Element*>(__cvta_shared_to_generic(address));
+  return static_cast<Element*>(__cvta_shared_to_generic(address));
 }
 
 PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {

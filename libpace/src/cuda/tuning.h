@@ -25,8 +25,6 @@ struct Grid {
 
 // The packed kernels get 64 registers, so this many threads fit on a multiprocessor.
 constexpr int kResidentThreads = 1024;
-// 16-byte loads that a thread has in flight.
-constexpr int kLoadsInFlight = PACE_LOADS_IN_FLIGHT;
 
 // Below this count, reading the caller's table beats a second launch that prepares a plan.
 inline bool plan_pays(const pace_table& table, int64_t count) {
@@ -82,34 +80,44 @@ inline int sum_slots(const Device& device, int coeffs, int64_t count, bool deter
       larger<int64_t>(smaller(smaller(wanted, count / 256), int64_t{kMostSums / coeffs}), 1));
 }
 
-// Each block stages its table once, then takes `rounds` tiles of `loads` packs a thread.
-struct Tiling {
-  Grid grid;
-  int loads, rounds;
+// A tile is one batch for each thread of a block. A block stages its table once and then takes
+// `rounds` tiles. Runs of `interleaved` blocks take their tiles in turn.
+struct Schedule {
+  int blocks, rounds, interleaved;
+  int ahead;  // how far on a thread prefetches into L2, in packs; 0 for not at all
+
+  PACE_HD int64_t first_tile(unsigned block) const {
+    const unsigned place = block % interleaved;
+    return int64_t(block - place) * rounds + place;
+  }
 };
 
-inline Tiling tile_packs(const Device& device, int shared_bytes, int64_t packs, int most_loads,
-                         int64_t most_packs_per_block = INT32_MAX) {
+struct Tiling {
+  Grid grid;
+  Schedule schedule;
+};
+
+inline Tiling tile_packs(const Device& device, int shared_bytes, int64_t packs, int packs_per_batch,
+                         int64_t most_packs_per_block = 1 << 20) {
   int threads = knob("THREADS", 256);
   const int room = smaller<int>(device.shared_bytes_per_multiprocessor, knob("ROOM", 164) << 10);
   while (threads < kResidentThreads && kResidentThreads / threads * (shared_bytes + 1024) > room) {
     threads *= 2;
   }
-  const int64_t packs_per_thread =
-      ceil_div<int64_t>(packs, device.multiprocessors * kResidentThreads);
-  const int loads =
-      int(clamp<int64_t>(packs_per_thread, 1, smaller<int64_t>(most_loads, knob("LOADS", 8))));
-  const int tile = threads * loads;
+  const int tile = threads * packs_per_batch;
   const int64_t tiles = ceil_div<int64_t>(packs, tile);
 
   // Many short blocks balance the load, until staging costs more than that saves.
-  const int64_t wanted = clamp<int64_t>(knob("RATIO", 8) * shared_bytes / 16, tile,
+  const int64_t wanted = clamp<int64_t>(knob("RATIO", 8) * larger(shared_bytes, 8192) / 16, tile,
                                         larger<int64_t>(most_packs_per_block, tile)) /
                          tile;
-  const int64_t resident = device.multiprocessors * (kResidentThreads / threads);
+  const int resident = device.multiprocessors * (kResidentThreads / threads);
   const int64_t waves = larger<int64_t>(ceil_div(tiles, wanted * resident), 1);
-  const int64_t rounds = larger<int64_t>(ceil_div(tiles, waves * resident), 1);
-  return {{int(ceil_div(tiles, rounds)), threads, shared_bytes}, loads, int(rounds)};
+  const int rounds = int(larger<int64_t>(ceil_div(tiles, waves * resident), 1));
+  const int interleaved = rounds > 1 && knob("INTER", 1) ? resident : 1;
+  const int blocks = int(round_up<int64_t>(ceil_div<int64_t>(tiles, rounds), interleaved));
+  const int ahead = knob("PF", 0) * (interleaved > 1 ? resident * tile / 4 : tile / 4);
+  return {{blocks, threads, shared_bytes}, {blocks, rounds, interleaved, ahead}};
 }
 
 // A row held in registers is shared by `group` threads with up to `slots` packs each.
