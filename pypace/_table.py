@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pypace import _plot, _polynomials, _splines
+from pypace._arguments import checked_count
 from pypace._definition import Definition, is_exact_in
 from pypace._dtypes import arithmetic_dtype
 from pypace._evaluate import call
@@ -13,6 +17,7 @@ from pypace._plans import Plans
 from pypace._site import host_values
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from numpy.typing import NDArray
 
 
@@ -34,10 +39,11 @@ class Table:
     array([0., 3.])
     """
 
-    __slots__ = ("__weakref__", "_error", "_max_error", "_plans")
+    __slots__ = ("__weakref__", "_curve", "_error", "_max_error", "_plans")
     _plans: Plans
     _error: str | None
     _max_error: float | None
+    _curve: _plot.Curve | None
 
     def __init__(
         self, coeffs: Any, partition_points: Any, *, origins: Any = None, outside: str = "extend"
@@ -49,19 +55,37 @@ class Table:
             if not is_exact_in(origins, arithmetic_dtype(dtype)):
                 dtype = "float64"
         self._plans = Plans(Definition(coeffs, points, origins, dtype, outside))
-        self._error = self._max_error = None
+        self._error = self._max_error = self._curve = None
 
     @classmethod
     def from_definition(
-        cls, definition: Definition, error: str | None = None, max_error: float | None = None
+        cls,
+        definition: Definition,
+        error: str | None = None,
+        max_error: float | None = None,
+        curve: _plot.Curve | None = None,
     ) -> Table:
         """The constructor for pypace's own modules, which can set every mode."""
         table = cls.__new__(cls)
         table._plans, table._error, table._max_error = Plans(definition), error, max_error
+        table._curve = curve
         return table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_definition, (self.definition, self._error, self._max_error)
+        return self.from_definition, (self.definition, self._error, self._max_error, self._curve)
+
+    def __repr__(self) -> str:
+        first, last = self.partition_points[[0, -1]]
+        parts = [f"pieces={self.pieces}", f"degree={self.degree}", f"dtype={self.dtype!r}"]
+        if self.reduction is None:
+            parts += [f"domain=({first:.7g}, {last:.7g})", f"outside={self.outside!r}"]
+        else:
+            parts.append(f"reduction={self.reduction!r}")
+        if self.arithmetic != "wide":
+            parts.append(f"arithmetic={self.arithmetic!r}")
+        if self._max_error is not None:
+            parts += [f"error={self._error!r}", f"max_error={self._max_error:.3g}"]
+        return f"Table({', '.join(parts)})"
 
     def __call__(self, x: Any, *, out: Any = None, stream: Any = None, gate: Any = None) -> Any:
         """Evaluates the table at each element of x. `out` and `stream` are as for `pwpa`.
@@ -70,6 +94,73 @@ class Table:
         in one pass.
         """
         return call(self._plans, x, gate, out, stream, False)
+
+    def derivative(self, n: int = 1) -> Table:
+        """The table of the n-th derivative, in float32 at least. It is zero where x is clamped.
+
+        A range-reduced table has gradients, but no derivative table.
+
+        >>> Table([[1, 0, 0]], [0, 9]).derivative()([3.0])
+        array([6.])
+        """
+        order = checked_count(n, "n", 0)
+        return (
+            self.from_definition(_polynomials.derivative(self.definition, order)) if order else self
+        )
+
+    def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Arguments for `pwpa`: coeffs (P, D+1) in powers of x itself, and points (P+1,).
+
+        The coefficients are float64 where the table's dtype would lose accuracy. `pwpa` always
+        extends the end pieces, whatever the table's `outside`.
+
+        Raises:
+            ValueError: Even float64 would lose accuracy, or the table is range-reduced or the
+                hardware unit's.
+
+        >>> Table([[1, 0, 0]], [2, 4], origins=[3]).to_pwpa()
+        (array([[ 1., -6.,  9.]]), array([2., 4.]))
+        """
+        return _polynomials.to_pwpa(self.definition, self._error, self._max_error)
+
+    @classmethod
+    def from_scipy(cls, spline: Any) -> Table:
+        """A float64 table from a scalar-valued `PPoly` (such as `CubicSpline`), `BPoly` or `BSpline`.
+
+        It keeps the spline's extrapolation mode, and its side at every breakpoint.
+
+        >>> from scipy.interpolate import CubicSpline
+        >>> Table.from_scipy(CubicSpline([2, 3, 4, 5], [4, 9, 16, 25]))([3.5])
+        array([12.25])
+        """
+        return cls.from_definition(_splines.from_scipy(spline))
+
+    def to_scipy(self) -> Any:
+        """The table as a `scipy.interpolate.PPoly`, for integrals and roots.
+
+        >>> float(Table([[2, 0]], [0, 3]).to_scipy().integrate(0, 3))
+        9.0
+        """
+        return _splines.to_scipy(self.definition)
+
+    def plot(self, f: Callable[[Any], Any] | None = None) -> Figure:
+        """A matplotlib figure of the table, its points and, against `f`, its error.
+
+        `f` maps a NumPy array (N,) to (N,). A table that comes from `fit` needs none.
+
+        >>> figure = Table([[1, 0]], [-1, 1]).plot(np.sin)  # doctest: +SKIP
+        """
+        return _plot.plot(self.definition, repr(self), self._error == "rel", self._curve, f)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes versioned JSON that `pypace.load` reads to the bit. A failure keeps the old file.
+
+        >>> Table([[1, 0]], [-1, 1]).save("line.json")  # doctest: +SKIP
+        """
+        from pypace._atomic import write_atomically  # these would slow `import pypace`
+        from pypace._file_format import Contents, encode
+
+        write_atomically(path, encode(Contents(self.definition, self._error, self._max_error)))
 
     @property
     def definition(self) -> Definition:

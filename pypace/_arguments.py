@@ -1,0 +1,28 @@
+"""Checks on the plain arguments that fitting, hardware and files share."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from pypace._definition import _require_choice as require_choice
+
+__all__ = ["checked_count", "dtype_name", "require_choice"]
+
+
+def checked_count(value: Any, name: str, least: int, most: int | None = None) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an integer") from None
+    if count < least or (most is not None and count > most):
+        expected = f"{least} or more" if most is None else f"{least} to {most}"
+        raise ValueError(f"{name} is {count}; expected {expected}")
+    return count
+
+
+def dtype_name(dtype: Any) -> str:
+    """A name, from a name or a dtype of NumPy, JAX or PyTorch."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype).name)

@@ -1,0 +1,92 @@
+"""A stored table's largest error, found by running it through libpace in its own dtype."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pypace._definition import Definition
+from pypace._evaluate import evaluate_in_dtype
+from pypace._formats import FORMATS
+from pypace.fitting._target import Target
+from pypace.fitting._types import Floats
+
+_SCATTERED = 1 << 15
+_PER_LANDMARK = 8
+_PIECES_AT_A_TIME = 4096
+_SUSPECTS = 128  # the worst inputs so far, around each of which the next round looks
+_PER_SUSPECT = 96
+_ZOOM = (8, 2, 0.25, 0.01)  # how far around, in gaps between the first inputs
+_ZOOM_ON_ROUNDING = (512, 128, 32) * 3
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float
+    where: float
+    exhaustive: bool
+
+
+@dataclass(frozen=True)
+class Gauge:
+    definition: Definition
+    target: Target
+    relative: bool
+
+    def measure(self, points: Floats, landmarks: Floats, ideal_error: float) -> Measurement:
+        """Try every input if they are few, else search. `points` are the pieces' finite ends."""
+        form = FORMATS[self.definition.dtype]
+        x = form.every_float(self.target.low, self.target.high)
+        if x is not None:
+            errors = self._errors(x)
+            return Measurement(float(errors.max()), float(x[errors.argmax()]), exhaustive=True)
+
+        rng = np.random.default_rng(0)
+        scattered = np.linspace(self.target.low, self.target.high, _SCATTERED // 8 + 1)
+        groups = [self._scatter(edges, _PER_LANDMARK, rng) for edges in (scattered, landmarks)]
+        terms = min(self.definition.coeffs.shape[1], 32)
+        per_piece = terms * int(np.clip(_SCATTERED / points.size, 12, 64))
+        for start in range(0, points.size - 1, _PIECES_AT_A_TIME):
+            edges = points[start : start + _PIECES_AT_A_TIME + 1]
+            groups.append(self._scatter(edges, per_piece, rng))
+        suspects = _worst(np.hstack(groups))
+        noisy = bool(suspects[0].max() > 1.03 * ideal_error)
+        for reach in _ZOOM_ON_ROUNDING * noisy + _ZOOM:
+            _, x, gaps = suspects[:, :, None]
+            x = x + gaps * reach * rng.uniform(-1, 1, (x.size, _PER_SUSPECT))
+            suspects = _worst(np.hstack([suspects, self._try(x, gaps)]))
+        error, where, _ = suspects[:, suspects[0].argmax()]
+        return Measurement(float(error), float(where), exhaustive=False)
+
+    def _scatter(self, edges: Floats, count: int, rng: np.random.Generator) -> Floats:
+        """Suspects from each interval: its first and last inputs, and `count` more between."""
+        form = FORMATS[self.definition.dtype]
+        low, high = edges[:-1, None], edges[1:, None]
+        angles = (np.arange(count) + rng.random((low.size, count))) * (np.pi / count)
+        inner = low + (high - low) * np.sin(angles / 2) ** 2
+        x = np.hstack([form.up(low), inner, form.before(high), form.down(high)])
+        return self._try(x, (high - low) / count)
+
+    def _try(self, x: Floats, gaps: Floats) -> Floats:
+        """The worst of these inputs, as rows of errors, inputs and gaps to their neighbours."""
+        form = FORMATS[self.definition.dtype]
+        gaps = np.broadcast_to(gaps, x.shape).ravel()
+        x = form.nearest(x.ravel()).clip(form.up(self.target.low), form.down(self.target.high))
+        return _worst(np.stack([self._errors(x), x, gaps]))
+
+    def _errors(self, x: Floats) -> Floats:
+        form = FORMATS[self.definition.dtype]
+        y = self.target(x)
+        result = evaluate_in_dtype(self.definition, x).astype(np.float64)
+        errors = np.abs(result - y)
+        if self.relative:
+            size = np.abs(y)
+            at_overflow = (size > form.largest) | (np.isinf(result) & (size > form.largest / 2))
+            errors = np.where((size < form.least_normal) | at_overflow, 0, errors / size)
+        errors[np.isnan(errors)] = np.inf
+        return np.asarray(errors)
+
+
+def _worst(candidates: Floats) -> Floats:
+    if candidates.shape[1] <= _SUSPECTS:
+        return candidates
+    return candidates[:, np.argpartition(candidates[0], -_SUSPECTS)[-_SUSPECTS:]]

@@ -1,0 +1,125 @@
+"""Choose the points: quick methods first, and slower ones only while optimality is in doubt."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pypace.fitting._balance import Partition, balance
+from pypace.fitting._density import map_density
+from pypace.fitting._greedy import improve_greedily
+from pypace.fitting._polish import polish
+from pypace.fitting._problem import Problem
+from pypace.fitting._types import Floats
+
+PieceErrors = Callable[[Floats], Floats]
+
+_NEAR_OPTIMAL = 1.007
+_FEW_PIECES = 64  # up to here, one piece's slack can matter
+_MAX_GREEDY_PIECES = 256
+
+
+def optimal_points(
+    problem: Problem, pieces: int, enough: float, coupled: PieceErrors | None = None
+) -> Floats:
+    """At most `pieces` + 1 points with the least error, or any with an error of `enough`.
+
+    `coupled` gives the errors where pieces depend on their neighbours.
+    """
+    ends = np.array([problem.target.low, problem.target.high])
+    breaks = problem.survey.breaks
+    anchors = np.union1d(ends, breaks) if breaks.size < pieces else ends
+    low_degree = replace(problem, degree=min(problem.degree, 3))
+    exact = low_degree.solve(anchors[:-1], anchors[1:]).errors <= 4 * problem.rounding
+    if exact.all() or pieces == 1:
+        return anchors
+
+    density = map_density(problem, max(3 * pieces, 48), anchors)
+    enough = max(enough, problem.noise / 4)
+
+    def independent(points: Floats) -> Floats:
+        return problem.solve(points[:-1], points[1:]).errors
+
+    def in_doubt(partition: Partition) -> bool:
+        errors = partition.errors
+        if partition.error <= max(enough, 100 * problem.noise):
+            return False
+        if pieces <= _FEW_PIECES:
+            return bool(partition.error > errors.min() * _NEAR_OPTIMAL)
+        even = np.mean(errors[errors > problem.noise] ** (1 / problem.order)) ** problem.order
+        return bool(partition.error > even * _NEAR_OPTIMAL)
+
+    def score(partition: Partition) -> float:
+        return float(np.linalg.norm(partition.errors, 2 if problem.metric == "l2" else np.inf))
+
+    errors_of = coupled or independent
+    best = balance(errors_of, density, problem.order, pieces, anchors, exact, enough)
+    if anchors.size > 2 and in_doubt(best):  # a mild kink may not deserve a point
+        free = balance(errors_of, density, problem.order, pieces, ends, np.array([False]), enough)
+        best = min(best, free, key=score)
+    if coupled is None and problem.metric == "l2":
+        return _descend(problem, best)
+    if coupled is None and in_doubt(best):
+        best = polish(problem, density, best, enough)
+        if pieces <= _MAX_GREEDY_PIECES and in_doubt(best):
+            best = improve_greedily(problem, density, best, pieces)
+    return np.unique(best.points)
+
+
+def _descend(problem: Problem, start: Partition) -> Floats:
+    """Minimise the total squared error, which equal shares do only for very many pieces."""
+    from scipy.optimize import minimize
+
+    points, unit = start.points, float(np.linalg.norm(start.errors))
+    if start.error <= 100 * problem.noise:
+        return np.unique(points)
+    widths = np.diff(points)
+    reach = 0.45 * np.minimum(widths[:-1], widths[1:])
+    reach[np.isin(points[1:-1], problem.survey.breaks)] = 0
+
+    def moved(shifts: Floats) -> Floats:
+        return points + np.pad(shifts * reach, 1)
+
+    def total_and_gradient(shifts: Floats) -> tuple[float, Floats]:
+        trial = moved(shifts)
+        pieces = problem.solve(trial[:-1], trial[1:])
+        ends, y = pieces.end_values(), problem.target(trial[1:-1])
+        slopes = ((ends[:-1, 1] - y) / unit) ** 2 - ((ends[1:, 0] - y) / unit) ** 2
+        return float(np.sum((pieces.errors / unit) ** 2)), slopes * reach
+
+    best = minimize(
+        total_and_gradient,
+        np.zeros(reach.size),
+        jac=True,
+        bounds=[(-1, 1)] * reach.size,
+        options={"maxfun": 40, "ftol": 1e-5, "gtol": 0},
+    )
+    return np.unique(moved(best.x) if best.fun < 1 else points)
+
+
+def uniform_points(problem: Problem, pieces: int) -> Floats:
+    """Even points. Between tails, over the span at which the tails and the pieces err alike."""
+    low, high = problem.target.low, problem.target.high
+    left, right = problem.tails
+    if left is None:
+        return np.unique(np.linspace(low, high, pieces + 1))
+    problem = replace(problem, metric="abs")
+    inner = pieces - 1 - (right is not None)
+    x = np.linspace(low, high, 12289)
+    y = problem.target(x)
+    left_errors = np.maximum.accumulate(np.abs(y - np.polyval(left, x)))
+    right_errors = np.maximum.accumulate(np.abs(y - np.polyval(right or left, x))[::-1])
+    best, failed, met = None, problem.noise, 2.0
+    for _ in range(16 if inner else 0):
+        level = np.sqrt(failed * met)
+        start = x[max(1, np.searchsorted(left_errors, level) - 1)]
+        stop = high if right is None else x[-max(2, np.searchsorted(right_errors, level))]
+        if start < stop:
+            points = np.union1d(np.linspace(start, stop, inner + 1), [low, high])
+            trial = Partition(points, problem.solve(points[:-1], points[1:]).errors)
+            best = trial if best is None or trial.error < best.error else best
+            if trial.error > level:
+                failed = level
+                continue
+        met = level
+    return optimal_points(problem, 2, 0.0) if best is None else best.points

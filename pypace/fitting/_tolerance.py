@@ -1,0 +1,213 @@
+"""Meet a tolerance: choose the dtype, the degree and the number of pieces."""
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pypace._form import MAX_COEFFS, MAX_PIECES
+from pypace._formats import Format
+from pypace.fitting._density import Density, map_density
+from pypace.fitting._fitter import Fitted, Fitter
+from pypace.fitting._greedy import cover
+from pypace.fitting._problem import Problem
+
+# (degree, most pieces), quickest to evaluate first. Sixteen pieces fit a CPU's registers, and a
+# GPU fetches four float32 coefficients at a time.
+_PREFERENCES = (
+    *((degree, 16) for degree in (1, 2, 3, 5, 7)),
+    *((degree, 256) for degree in (3, 5, 7, 11)),
+    (7, 2048),
+)
+_LAST_RESORTS = (15, 23, 31)
+_MAX_UNIT_PIECES = 1024
+_MAX_GREEDY_PIECES = 1024
+_MARGIN = 0.999  # of tol, for peaks between the inputs that were measured
+_MAX_TRIALS = 24
+
+
+class Shortfall(enum.Enum):
+    PIECES = "it takes more pieces than are allowed"
+    ROUNDING = "rounding to {dtype} costs too much"
+    NOISE = "more pieces do not help: f is noisy or too rough there"
+
+
+def meet_tolerance(
+    fitter: Fitter, tol: float, cap: int | None, degree: int | None, forms: list[Format]
+) -> Fitted:
+    """A table within `tol`, in the first of `forms` that allows one. Raises ValueError if none."""
+    search = _Search(fitter, tol, cap, fewest=degree is not None)
+    shortfall = Shortfall.PIECES
+    for form in forms:
+        for trial_degree in search.degrees() if degree is None else [degree]:
+            if form is not forms[-1] and search.is_beyond(form, trial_degree):
+                shortfall = Shortfall.ROUNDING
+                break
+            outcome = search.run(trial_degree, form)
+            if isinstance(outcome, Fitted):
+                return outcome
+            shortfall = outcome
+            if shortfall is not Shortfall.PIECES:
+                break
+        if shortfall is Shortfall.NOISE:
+            break
+    best = search.best
+    assert best is not None
+    dtype = best.definition.dtype
+    raise ValueError(
+        f"cannot meet tol={tol:g}: {shortfall.value.format(dtype=dtype)}. The best error reached "
+        f"is {best.max_error:.3g}, at x = {best.where:.9g}, with {best.pieces} {dtype} pieces of "
+        f"degree {best.definition.coeffs.shape[1] - 1}"
+    )
+
+
+class _Search:
+    def __init__(self, fitter: Fitter, tol: float, cap: int | None, fewest: bool) -> None:
+        self.fitter, self.task = fitter, fitter.task
+        self.goal, self.cap, self.fewest = tol * _MARGIN, cap, fewest
+        self.best: Fitted | None = None
+        self._densities: dict[int, Density] = {}
+
+    def degrees(self) -> Iterator[int]:
+        """Those worth trying, best first."""
+        if self.task.arithmetic == "pace":  # higher powers of x itself mostly add rounding
+            yield from (2, 3, 4)
+        elif not isinstance(self.task.partition, str):
+            yield from (*range(1, 12), *_LAST_RESORTS)
+        else:
+            tried = set()
+            for degree, most in _PREFERENCES:
+                if degree not in tried and self._estimate(degree) <= min(most, self.cap or most):
+                    tried.add(degree)
+                    yield degree
+            yield from _LAST_RESORTS
+
+    def is_beyond(self, form: Format, degree: int) -> bool:
+        """Whether rounding alone must miss the goal. A few pieces may be exact, so are tried."""
+        rounding = form.roundoff * self._problem(degree).scale
+        return self.goal < rounding / 32 and self._estimate(degree) > 4
+
+    def run(self, degree: int, form: Format) -> Fitted | Shortfall:
+        task = self.task
+        limit = min(self.cap or MAX_PIECES, MAX_COEFFS // (degree + 1))
+        if not isinstance(task.partition, str):
+            fitted = self.fitter.fit(limit, degree, form)
+            return fitted if self._meets(fitted) else self._blame(fitted) or Shortfall.PIECES
+        if task.arithmetic == "pace":
+            return self._double_pieces(degree, form, self.cap or _MAX_UNIT_PIECES)
+        independent = not (task.continuous or task.metric == "l2" or self.fitter.jumps_at_end)
+        outcome = None
+        if task.partition == "optimal" and independent:
+            outcome = self._cover_greedily(degree, form, min(limit, _MAX_GREEDY_PIECES))
+        return outcome or self._search_pieces(degree, form, limit)
+
+    def _problem(self, degree: int) -> Problem:
+        problem = self.fitter.problem(degree)
+        return replace(problem, metric="abs") if problem.metric == "l2" else problem
+
+    def _level(self, degree: int) -> float:
+        """The goal, as far as float64 can tell."""
+        return max(self.goal, self._problem(degree).rounding / 2)
+
+    def _estimate(self, degree: int) -> int:
+        """Roughly how many optimal pieces reach the goal."""
+        problem, level = self._problem(degree), self._level(degree)
+        if degree not in self._densities:
+            anchors = problem.survey.breaks[:_MAX_GREEDY_PIECES]
+            self._densities[degree] = map_density(problem, 512, anchors, level)
+        pieces = self._densities[degree].masses[-1] / max(level, 1e-300) ** (1 / problem.order)
+        return max(math.ceil(min(pieces, 1e9)), self.task.min_pieces)
+
+    def _meets(self, fitted: Fitted) -> bool:
+        if self.best is None or fitted.max_error < self.best.max_error:
+            self.best = fitted
+        return fitted.max_error <= self.goal
+
+    def _blame(self, fitted: Fitted) -> Shortfall | None:
+        """Rounding, if the pieces are so good that better ones would change nothing."""
+        problem = self._problem(0)
+        if fitted.ideal_error < max(self.goal / 12, fitted.max_error / 50, 2 * problem.rounding):
+            return Shortfall.ROUNDING
+        return None
+
+    def _cover_greedily(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall | None:
+        """The fewest pieces in one pass, or a few where rounding takes a share of the goal."""
+        problem, level = self._problem(degree), self.goal * _MARGIN
+        estimate = self._estimate(degree)
+        if estimate > limit or level < 8 * problem.noise:
+            return None
+        self.fitter.progress.stage = f"covering the domain with degree {degree}"
+        for _ in range(8):
+            density, piece_mass = self._densities[degree], level ** (1 / problem.order)
+            points = cover(problem, density, np.array([level]), piece_mass, limit)[:, 0]
+            if points[-1] < self.task.high or points.size <= self.task.min_pieces:
+                return None
+            fitted = self.fitter.fit_on(points, degree, form, limit)
+            if self._meets(fitted):
+                return fitted
+            if shortfall := self._blame(fitted):
+                return shortfall
+            excess = fitted.max_error - self.goal
+            level = max(min(level, fitted.ideal_error) - 1.3 * excess - level / 300, level / 16)
+        return None
+
+    def _search_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
+        """Grow the count until the goal is met, then narrow it down, guided by the error's order."""
+        order = self._problem(degree).order
+        pieces = min(self._estimate(degree), limit, _MAX_GREEDY_PIECES)
+        failed, met, previous = self.task.min_pieces - 1, None, None
+        for _ in range(_MAX_TRIALS):
+            room = 0.0 if self.task.metric == "l2" or form.bits < 53 else self.goal * _MARGIN
+            fitted = self.fitter.fit(pieces, degree, form, enough=room)
+            left_for_pieces = max(self.goal - fitted.max_error + fitted.ideal_error, self.goal / 16)
+            wanted = pieces * min(fitted.ideal_error / left_for_pieces, 1e300) ** (1 / order)
+            if self._meets(fitted):
+                met = fitted
+            else:
+                failed = pieces
+            if met is not None:
+                close = 0.004 if self.fewest else 0.1
+                if met.pieces - failed <= max(1, close * met.pieces):
+                    return met
+                step = max(1, int(close * met.pieces), (met.pieces - failed) // 64)
+                pieces = max(min(math.ceil(wanted), met.pieces - step), failed + max(1, step // 2))
+                continue
+            if shortfall := self._blame(fitted) or self._give_up(previous, fitted, pieces, limit):
+                return shortfall
+            if pieces == limit or (wanted > 1.5 * limit and pieces >= 256):
+                return Shortfall.PIECES
+            slow = previous is not None and fitted.max_error > 1.5 * self.goal
+            growth = max(wanted / pieces * 1.002, 4 if slow else 1.003)
+            previous, pieces = fitted, min(math.ceil(pieces * min(growth, 8)), limit)
+        return met or Shortfall.PIECES
+
+    def _give_up(
+        self, previous: Fitted | None, fitted: Fitted, pieces: int, limit: int
+    ) -> Shortfall | None:
+        """Stop once the error falls too slowly, unless that is only for want of resolution."""
+        if previous is None or pieces < _MAX_GREEDY_PIECES:
+            return None
+        growth = pieces / previous.pieces
+        rate = math.log(previous.max_error / fitted.max_error) / math.log(max(growth, 1.001))
+        if growth < 2 or fitted.max_error * (pieces / limit) ** max(rate, 0) <= self.goal:
+            return None
+        if pieces < 1 << 14:
+            problem = self._problem(fitted.definition.coeffs.shape[1] - 1)
+            width = (self.task.high - self.task.low) / limit
+            edges = (fitted.where + width * np.arange(-4, 5)).clip(self.task.low, self.task.high)
+            if problem.solve(edges[:-1], edges[1:]).errors.max() <= self.goal / 2:
+                return None
+        return Shortfall.NOISE
+
+    def _double_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
+        pieces = max(1 << max(self._estimate(degree).bit_length() - 1, 0), self.task.min_pieces)
+        pieces, last_error = min(pieces, limit), np.inf
+        while not self._meets(fitted := self.fitter.fit(pieces, degree, form)):
+            if self._blame(fitted) and (fitted.max_error > min(0.9 * last_error, 30 * self.goal)):
+                return Shortfall.ROUNDING
+            if pieces == limit:
+                return Shortfall.PIECES
+            pieces, last_error = 2 * pieces, fitted.max_error
+        return fitted
