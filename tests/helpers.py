@@ -118,3 +118,15 @@ def run_python(*arguments, env=None, **options):
         path.insert(0, str(ROOT))
     env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), **(env or {})}
     return run([sys.executable, *arguments], env=env, **options)
+
+
+def compile_against_libpace(source, folder, language="c99", extra=()):
+    """Builds a program in `folder`, with no warning allowed, and returns its path."""
+    import pypace
+
+    compiler = ["c++", "-x", "c++"] if "++" in language else ["cc"]
+    warnings = ["-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
+    program, library_dir = folder / source.stem, pypace.get_library_dir()
+    paths = [f"-I{pypace.get_include()}", f"-L{library_dir}", f"-Wl,-rpath,{library_dir}"]
+    run([*compiler, f"-std={language}", *warnings, source, "-o", program, *paths, "-lpace", *extra])
+    return program

@@ -1,0 +1,134 @@
+"""What a call allocates, and counts past 32 bits."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import libraries
+import oracle
+import pypace
+from calls import each_way, evaluator, main_ways
+from helpers import random_table
+
+MEGABYTE = 2**20
+
+
+def require_gpu_memory(cupy, size):
+    if cupy.cuda.runtime.memGetInfo()[0] < size + 2**30:
+        pytest.skip("not enough GPU memory")
+
+
+@each_way
+def test_x_is_not_copied_on_the_host(rng, way):
+    function = evaluator(way, libraries.get("numpy"), *random_table(rng, 16, 3))
+    x = np.ones((1024, 2048), "float32")[::-1, ::2]
+    function(x[:1])
+    tracemalloc.start()
+    y = function(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert y.nbytes <= peak < y.nbytes + MEGABYTE
+
+
+@pytest.mark.gpu
+@each_way
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_call_takes_its_result_and_a_bounded_workspace(rng, way, dtype):
+    library = libraries.get("cupy")
+    function = evaluator(way, library, *random_table(rng, 256, 3))
+    extra = []
+    for count in (2**23, 2**25):
+        x = library.cupy.zeros(2 * count, dtype)[::2]
+        function(x)
+        pool = library.cupy.cuda.MemoryPool()
+        with library.cupy.cuda.using_allocator(pool.malloc):
+            y = function(x)
+        library.synchronize()
+        extra.append(pool.total_bytes() - y.nbytes)
+    assert 0 <= extra[1] <= extra[0] < 2 * MEGABYTE
+
+
+@pytest.mark.gpu
+@main_ways
+def test_pytorch_results_come_from_its_allocator(rng, way):
+    library = libraries.get("torch-cuda")
+    cuda, function = library.torch.cuda, evaluator(way, library, *random_table(rng, 256, 3))
+    x = library.torch.zeros(4096, 4096, device="cuda")[:, ::2].T
+    function(x)
+    gc.collect()
+    cuda.reset_peak_memory_stats()
+    before = cuda.memory_allocated()
+    y = function(x)
+    assert y.nbytes <= cuda.max_memory_allocated() - before < y.nbytes + 2 * MEGABYTE
+
+
+@pytest.mark.gpu
+def test_dropped_tables_give_their_gpu_memory_back(rng):
+    library = libraries.get("cupy")
+    x, table = library.array(np.ones(8, "float32")), random_table(rng, 4096, 15)
+    pool = library.cupy.cuda.MemoryPool()
+    with library.cupy.cuda.using_allocator(pool.malloc):
+        for _ in range(300):
+            pypace.Table(*table)(x)
+    library.synchronize()
+    assert pool.total_bytes() < 150 * table[0].nbytes
+
+
+def test_calls_and_tables_leak_no_host_memory(rng):
+    table, x = random_table(rng, 16, 3), np.ones(8, "float32")
+
+    def traced_after(calls):
+        for _ in range(calls):
+            pypace.Table(*table)(x)
+            pypace.pwpa(x, *table)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    before, after = traced_after(100), traced_after(1000)
+    tracemalloc.stop()
+    assert after - before < 8 * 1000
+
+
+@main_ways
+def test_offsets_past_32_bits_on_the_host(way):
+    """The pages in between are never touched, so they take no memory."""
+    room = np.zeros(2**32 + 64, "uint8").view("float32")
+    x, out = room[:: 2**29], room[1 :: 2**29].copy()
+    x[:] = [1, 2, 3]
+    function = evaluator(way, libraries.get("numpy"), np.float32([[2, 0]]), np.float32([0, 1]))
+    assert function(x, out=out).tolist() == [2, 4, 6]
+    function(out, out=x)
+    assert x.tolist() == [4, 8, 12]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "count"), [("float32", 2**31 + 8), ("float16", 2**32 + 8)], ids=["2^31", "2^32"]
+)
+def test_more_elements_than_32_bits_count(rng, dtype, count):
+    library = libraries.get("cupy")
+    cupy, size = library.cupy, count * np.dtype(dtype).itemsize
+    require_gpu_memory(cupy, 2 * size)
+    table = random_table(rng, 16, 3)
+    usual, last = oracle.evaluate(np.array([0, 1], dtype), *table)
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        x, out = cupy.zeros(count, dtype), cupy.empty(count, dtype)
+        library.assign(x[-1:], library.array(np.ones(1, dtype)))
+        find_others = cupy.ElementwiseKernel(
+            "T y, T usual", "raw int32 seen", "if (!(y == usual)) seen[0] = 1", "find_others"
+        )
+        for way, strided in [("aos", False), ("base", False), ("table", False), ("table", True)]:
+            out.data.memset_async(0xFF, size)
+            # Reversing the rows of both leaves each answer in its place.
+            views = [flat.reshape(-1, 8)[::-1] if strided else flat for flat in (x, out)]
+            evaluator(way, library, *table)(views[0], out=views[1])
+            seen = cupy.zeros(1, "int32")
+            find_others(out[:-1], usual, seen)
+            assert seen.get() == 0, way
+            assert out[-1:].get() == last, way
+    del x, out, views
+    pool.free_all_blocks()

@@ -1,0 +1,211 @@
+"""Streams, CUDA graphs and devices.
+
+A stalled stream that then writes x shows whether a call is ordered after it: work queued anywhere
+else would read the old x.
+"""
+
+import gc
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import libraries
+import oracle
+import pypace
+from calls import LARGE, MEDIUM, SMALL, STEPS, each_way, evaluator, main_ways
+from helpers import assert_same_bits, random_table, random_values
+
+STALL_CYCLES = 60_000_000
+
+
+class Job:
+    """A table and an x of zeros, whose real values wait in `source`."""
+
+    def __init__(self, library, rng, count=MEDIUM, dtype="float32"):
+        self.library, self.table = library, random_table(rng, 16, 3)
+        pattern = random_values(rng, 997, dtype)
+        self.expected = np.resize(oracle.evaluate(pattern, *self.table), count)
+        self.source = library.array(np.resize(pattern, count))
+        self.x = library.array(np.zeros(count, dtype))
+        library.stall(1)
+        library.synchronize()
+
+    def write_x_late(self, cycles=STALL_CYCLES):
+        self.library.stall(cycles)
+        self.library.assign(self.x, self.source)
+
+    def check(self, y):
+        self.library.synchronize()
+        assert_same_bits(self.library.numpy(y), self.expected)
+
+
+@each_way
+def test_the_current_stream_is_used(gpu_library, rng, way):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    function = evaluator(way, gpu_library, *job.table)
+    function(job.x)
+    with gpu_library.use(stream):
+        job.write_x_late()
+        y = function(job.x)
+    job.check(y)
+
+
+@main_ways
+@pytest.mark.parametrize("form", ["object", "integer", "protocol"])
+def test_a_given_stream_is_used(gpu_library, rng, way, form):
+    job, (stream, handle) = Job(gpu_library, rng), gpu_library.new_stream()
+    function = evaluator(way, gpu_library, *job.table)
+    function(job.x)
+    protocol = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    with gpu_library.use(stream):
+        job.write_x_late()
+    y = function(job.x, stream={"object": stream, "integer": handle, "protocol": protocol}[form])
+    job.check(y)
+
+
+@main_ways
+def test_stream_zero_is_the_default_stream(gpu_library, rng, way):
+    job, (other, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    function = evaluator(way, gpu_library, *job.table)
+    function(job.x)
+    job.write_x_late()
+    with gpu_library.use(other):
+        y = function(job.x, stream=0)
+    job.check(y)
+
+
+def test_scratch_and_results_belong_to_the_given_stream(gpu_library, rng):
+    """Memory freed on the current stream is reused at once, while the given one is stalled."""
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    function = evaluator("aos", gpu_library, *job.table)
+    other = evaluator("aos", gpu_library, *random_table(rng, 16, 3))
+    function(job.x, stream=stream)
+    with gpu_library.use(stream):
+        job.write_x_late()
+    function(job.x, stream=stream)  # its result is dropped before it is written
+    y = function(job.x, stream=stream)
+    bystander = other(job.source)
+    job.check(y)
+    assert_same_bits(gpu_library.numpy(bystander), gpu_library.numpy(other(job.source)))
+
+
+def test_the_host_does_not_wait(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    functions = [evaluator(way, gpu_library, *job.table) for way in ("aos", "base", "table")]
+    coeffs = gpu_library.array(job.table[0])
+    with gpu_library.use(stream):
+        for cycles in (1, 10 * STALL_CYCLES):  # the first round loads kernels and fills the pool
+            gpu_library.synchronize()
+            job.write_x_late(cycles)
+            for function in functions:
+                y = function(job.x)
+            pypace.aos2soa(coeffs)
+        assert not gpu_library.is_idle(stream)
+    job.check(y)
+
+
+def test_a_table_first_used_on_a_busy_stream_is_ready_on_another(gpu_library, rng):
+    job = Job(gpu_library, rng)
+    (busy, _), (idle, _) = gpu_library.new_stream(), gpu_library.new_stream()
+    table = pypace.Table(*job.table)
+    with gpu_library.use(busy):
+        job.write_x_late()
+        first = table(job.x)
+    with gpu_library.use(idle):
+        second = table(job.source)
+    job.check(first)
+    job.check(second)
+
+
+def test_a_table_dropped_while_its_kernel_is_queued(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    table = pypace.Table(*job.table)
+    table(job.x)  # the copy is allocated on the default stream, and used on another
+    with gpu_library.use(stream):
+        job.write_x_late(4 * STALL_CYCLES)
+        y = table(job.x)
+    del table
+    gc.collect(0)
+    successors = [pypace.Table(*random_table(rng, 16, 3)) for _ in range(4)]
+    for successor in successors:
+        successor(job.source)
+    job.check(y)
+
+
+def test_a_host_table_may_change_once_the_call_returns(gpu_library, rng):
+    job = Job(gpu_library, rng)
+    job.write_x_late()
+    y = pypace.pwpa(job.x, *job.table)
+    for part in job.table:
+        part[...] = 0
+    job.check(y)
+
+
+@pytest.mark.parametrize("way", ["aos", "soa", "base", "table"])
+@pytest.mark.parametrize(
+    ("count", "dtype"), [(SMALL, "float64"), (MEDIUM, "float32"), (LARGE, "float16")]
+)
+def test_a_graph_replays_on_new_values(gpu_library, rng, way, count, dtype):
+    job, (stream, _) = Job(gpu_library, rng, count, dtype), gpu_library.new_stream()
+    function = evaluator(way, gpu_library, *job.table)
+    with gpu_library.use(stream):
+        function(job.x)
+    with gpu_library.capture(stream) as replay:
+        y = function(job.x)
+    gpu_library.assign(job.x, job.source)
+    gpu_library.synchronize()
+    replay()
+    job.check(y)
+
+
+def test_a_graph_of_pwpa_replays_on_a_new_table(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    arrays = [gpu_library.array(part) for part in random_table(rng, 16, 3)]
+    pypace.pwpa(job.source, *arrays)
+    with gpu_library.capture(stream) as replay:
+        pypace.pwpa(job.source, *arrays, out=job.x)
+    for array, part in zip(arrays, job.table, strict=True):
+        gpu_library.assign(array, gpu_library.array(part))
+    gpu_library.synchronize()
+    replay()
+    job.check(job.x)
+
+
+def test_a_host_table_cannot_be_captured(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    table = pypace.Table(*job.table)
+    table(job.x)
+    pypace.pwpa(job.x, *job.table)
+    with gpu_library.capture(stream) as replay:
+        with pytest.raises((RuntimeError, ValueError), match="Table"):
+            pypace.pwpa(job.source, *job.table)
+        y = table(job.source)
+    replay()
+    job.check(y)
+
+
+def test_dropping_a_table_does_not_break_a_capture(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    table, dropped = pypace.Table(*job.table), pypace.Table(*STEPS)
+    with gpu_library.use(stream):
+        table(job.x)
+        dropped(job.x)
+    with gpu_library.capture(stream) as replay:
+        del dropped
+        y = table(job.source)
+    replay()
+    job.check(y)
+
+
+@pytest.mark.gpu
+@each_way
+def test_x_on_a_gpu_that_is_not_current(way):
+    if libraries.gpu_count() < 2:
+        pytest.skip("needs two GPUs")
+    library = libraries.get("cupy")
+    with library.cupy.cuda.Device(1):
+        x, function = library.array(np.float32([0.5, 2.5])), evaluator(way, library, *STEPS)
+    y = function(x)
+    assert (y.device.id, library.cupy.cuda.runtime.getDevice()) == (1, 0)
+    assert library.numpy(y).tolist() == [10, 30]
