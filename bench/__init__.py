@@ -1,0 +1,1 @@
+"""Benchmarks of pypace beside its peers. See `python -m bench --help`."""
