@@ -1,5 +1,5 @@
 /* The parts of XLA's foreign function interface, version 0.3, that the handlers use.
- * tests/xla/check_abi.c compares them with jaxlib's own header. */
+ * tests/xla/check_abi.cpp compares them with jaxlib's own header. */
 #ifndef PACE_XLA_ABI_H
 #define PACE_XLA_ABI_H
 

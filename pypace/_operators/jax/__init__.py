@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -10,12 +11,21 @@ from pypace import _sources
 from pypace._binding import lib
 from pypace._form import matrix_shape, row_axis
 from pypace._operators.jax import elementwise, rows
-from pypace._operators.jax.call import Call, Role
+from pypace._operators.jax.call import Arrays, Call, Role
 from pypace._operators.jax.operands import as_array, planned_table, raw_table, with_gate
 from pypace._plans import Plans
 
-# Its cache is keyed by sizes and modes, so it holds no table, and like tables share a program.
-_evaluate = jax.jit(elementwise.evaluate, static_argnums=0, inline=True)
+
+# The cache is keyed by sizes and modes, so it holds no table, and like tables share a program.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _evaluate(call: Call, arrays: Arrays) -> Any:
+    if Role.GATE in arrays:  # on explicit mesh axes, the two must be sharded alike
+        shardings = {role: jax.typeof(arrays[role]).sharding for role in (Role.X, Role.GATE)}
+        target = shardings[Role.X if any(shardings[Role.X].spec) else Role.GATE]
+        for role, sharding in shardings.items():
+            if sharding.spec != target.spec:
+                arrays[role] = jax.sharding.reshard(arrays[role], target)
+    return elementwise.evaluate(call, arrays)
 
 
 def evaluate(
@@ -27,7 +37,7 @@ def evaluate(
     if isinstance(source, Plans):
         table, table_arrays = planned_table(arrays[Role.X], source)
     else:
-        table, table_arrays = raw_table(source)
+        table, table_arrays = raw_table(arrays[Role.X], source)
     call = Call((table,), flags=lib.PACE_LINEAR_SCAN if linear_scan else 0)
     return _evaluate(call, arrays | table_arrays)
 

@@ -31,10 +31,9 @@ def register(operation: str) -> None:
 @functools.cache
 def _gpus() -> tuple[int, ...]:
     """The ordinals that a program may run on; 0 for one that is lowered for another machine."""
-    if not build_info().devices:  # this also starts the CUDA runtime, ahead of any graph capture
-        return (0,)
-    ordinals = (device.local_hardware_id for device in jax.local_devices(backend="cuda"))
-    return tuple(ordinal for ordinal in ordinals if ordinal is not None)
+    build_info()  # starts libpace's CUDA runtime, which is best not left to a graph capture
+    ordinals = [d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu"]
+    return tuple(ordinal or 0 for ordinal in ordinals) or (0,)
 
 
 def _workspace_bytes(call: Call, x: Any, device: int) -> int:

@@ -19,6 +19,7 @@ from pypace._binding import CPU, check, ffi, lib
 from pypace._dtypes import CODES, require_supported, to_bits
 from pypace._form import Form, pieces_and_degree
 from pypace._operators.jax.call import Arrays, Role, TableType
+from pypace._operators.jax.sharding import outside_any_mesh
 from pypace._plans import Plans
 from pypace._site import host_values
 
@@ -38,7 +39,7 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def with_gate(x: Any, gate: Any) -> Arrays:
-    """x and a gate that is like it, in its explicit sharding too."""
+    """x, and a gate that is like it if there is one."""
     if gate is None:
         return {Role.X: x}
     gate = as_array(gate, "gate")
@@ -46,32 +47,28 @@ def with_gate(x: Any, gate: Any) -> Arrays:
         raise ValueError(f"gate has dtype {gate.dtype}; expected x's, {x.dtype}")
     if gate.shape != x.shape:
         raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
-    of_x, of_gate = jax.typeof(x).sharding, jax.typeof(gate).sharding
-    if of_x.spec != of_gate.spec:
-        if any(of_x.spec):
-            gate = jax.sharding.reshard(gate, of_x)
-        else:
-            x = jax.sharding.reshard(x, of_gate)
     return {Role.X: x, Role.GATE: gate}
+
+
+def _place(plan: Any, x: Any) -> Any:
+    """A copy on each of x's devices, which pins a computation there only if x does."""
+    sharding = x.sharding
+    with jax.ensure_compile_time_eval(), outside_any_mesh():
+        if isinstance(sharding, NamedSharding):
+            return jax.device_put(plan, NamedSharding(sharding.mesh, PartitionSpec()))
+        if sharding.num_devices > 1:
+            return plan
+        with jax.default_device(x.device):
+            return jax.device_put(plan, sharding if x.committed else None)
 
 
 def plan_beside(x: Any, plans: Plans, dtype: str) -> Any:
     """The plan for this dtype: a constant of the trace, or else a lasting copy on x's devices."""
     if isinstance(x, Tracer):
         return plans.on_host(dtype)
-    where = x.sharding if x.committed else None
-    if isinstance(where, NamedSharding):
-        where = NamedSharding(where.mesh, PartitionSpec())
-    elif where is not None and where.num_devices > 1:
-        return plans.on_host(dtype)
-    copies = _placed_plans.setdefault(plans, {})
-    if (dtype, where) not in copies:
-        with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
-            copies[dtype, where] = jax.device_put(plans.on_host(dtype), where)
-    return copies[dtype, where]
-
-
-_NO_MESH = jax.sharding.AbstractMesh((), ())
+    copies, key = _placed_plans.setdefault(plans, {}), (dtype, x.sharding, x.committed)
+    plan = copies.get(key)
+    return copies.setdefault(key, _place(plans.on_host(dtype), x)) if plan is None else plan
 
 
 def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
@@ -83,29 +80,34 @@ def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
     return table, {Role.PLAN: plan_beside(x, plans, dtype)}
 
 
-def _table_array(value: Any, name: str) -> tuple[Any, tuple[int, ...], str]:
+def _is_on_host(array: Any) -> bool:
+    if isinstance(array, Tracer) or not array.is_fully_addressable:
+        return False
+    return bool(next(iter(array.devices())).platform == "cpu")
+
+
+def _table_array(x: Any, value: Any, name: str) -> tuple[Any, tuple[int, ...], str]:
     """The operand, with the shape and dtype that it stands for.
 
-    What the host can read at once becomes bytes. They are a copy, as JAX may read them later.
+    Host data becomes bytes: a copy, as JAX may read them later. So does a JAX array that is
+    pinned to the CPU, unless x is known to be beside it.
     """
     if isinstance(value, jax.Array):
         dtype = require_supported(dtype_name(value.dtype), name)
-        if isinstance(value, Tracer) or not value.is_fully_addressable:
+        pinned = _is_on_host(value) and value.committed
+        if not pinned or (not isinstance(x, Tracer) and x.devices() == value.devices()):
             return value, value.shape, dtype
-        if next(iter(value.devices())).platform != "cpu":
-            return value, value.shape, dtype
-        bits = np.asarray(value)
-        return np.frombuffer(bits.tobytes(), np.uint8), value.shape, dtype
     values, dtype = host_values(value, name)
     return np.frombuffer(to_bits(values, dtype).tobytes(), np.uint8), values.shape, dtype
 
 
-def raw_table(source: _sources.Arrays) -> tuple[TableType, Arrays]:
-    coeffs, coeffs_shape, dtype = _table_array(source.coeffs, "coeffs")
-    points, points_shape, points_dtype = _table_array(source.points, "partition_points")
+def raw_table(x: Any, source: _sources.Arrays) -> tuple[TableType, Arrays]:
+    coeffs, coeffs_shape, dtype = _table_array(x, source.coeffs, "coeffs")
+    points, points_shape, points_dtype = _table_array(x, source.points, "partition_points")
     form = Form(*pieces_and_degree(coeffs_shape, points_shape, source.aos), dtype)
     table = TableType(form, points_dtype=points_dtype, aos=source.aos)
-    if isinstance(points, np.ndarray):
-        address = points.ctypes.data  # the coefficients are not read
+    if isinstance(points, np.ndarray) or _is_on_host(points):
+        readable = np.ascontiguousarray(points)
+        address = readable.ctypes.data  # the coefficients are not read
         check(lib.pace_check_table(table.new_struct(points=address, coeffs=address)))
     return table, {Role.COEFFS: coeffs, Role.POINTS: points}

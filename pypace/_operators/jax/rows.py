@@ -36,7 +36,7 @@ class _Step(NamedTuple):
     input_dtype: str
     """What its input is rounded to."""
 
-    def __call__(self, plan: Any, values: Any) -> Any:
+    def apply(self, plan: Any, values: Any) -> Any:
         x = values.astype(self.table.plan_dtype)
         if self.input_dtype != self.table.plan_dtype:
             fixed = jax.lax.stop_gradient(x)
@@ -75,9 +75,9 @@ def _norm_steps(operation: _Operation, x: Any, rsqrt: Any) -> Any:
 
 def _in_steps(operation: _Operation, arrays: Arrays, step_plans: Any) -> Any:
     pairs = zip(operation.steps, step_plans, strict=True)
-    tables = [functools.partial(step, plan) for step, plan in pairs]
+    tables = [functools.partial(step.apply, plan) for step, plan in pairs]
     steps = _softmax_steps if operation.name == "softmax" else _norm_steps
-    y = steps(operation, arrays[Role.X].astype(operation.dtype), *tables)  # type: ignore[call-arg]
+    y = steps(operation, arrays[Role.X].astype(operation.dtype), *tables)
     for role, apply in ((Role.WEIGHT, jnp.multiply), (Role.BIAS, jnp.add)):
         if role in arrays:
             y = apply(y, jax.lax.broadcast_to_rank(arrays[role].astype(y.dtype), y.ndim))
@@ -99,7 +99,7 @@ def _fused_jvp(operation: _Operation, primals: Any, tangents: Any) -> Any:
     }
 
     # The checkpoint has reverse mode keep only the inputs.
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # type: ignore[attr-defined]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_moving(values: Arrays) -> Any:
         return _in_steps(operation, {**arrays, **values}, step_plans)
 

@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 Launch = Callable[..., list[Any]]
 
 _ALL_DEVICES = "pypace_devices"
-_MANUAL, _REPLICATED = OpSharding.Type.MANUAL, OpSharding.Type.REPLICATED
+
+
+def outside_any_mesh() -> Any:
+    """A context in which the caller's `jax.set_mesh` has no effect on types."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 class _Tiling(NamedTuple):
@@ -34,39 +38,34 @@ class _Tiling(NamedTuple):
 
     devices: tuple[Any, ...]
     grid: NDArray[np.int64]
-    """Indices into `devices`. Its axes: x's, then an enclosing shard_map's, then the replicas."""
+    """Indices into `devices`, along x's axes and then one of replicas."""
 
     @classmethod
     def of(cls, array: Any) -> _Tiling:
-        devices, ndim = tuple(array.sharding._device_assignment), len(array.shape)
-        hlo = array.sharding._to_xla_hlo_sharding(ndim)
+        sharding = array.sharding or jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        devices, ndim = tuple(sharding._device_assignment), len(array.shape)
+        hlo = sharding._to_xla_hlo_sharding(ndim)
         if not hlo.is_tiled():
-            return cls(devices, np.arange(len(devices)).reshape(*[1] * ndim, 1, -1))
-        grid = np.reshape(hlo.tile_assignment_devices(), hlo.tile_assignment_dimensions())
-        if _MANUAL in hlo.subgroup_types():
-            grid = np.moveaxis(grid, ndim + hlo.subgroup_types().index(_MANUAL), ndim)
-            return cls(devices, grid.reshape(*grid.shape[: ndim + 1], -1))
-        return cls(devices, grid.reshape(*grid.shape[:ndim], 1, -1))
+            return cls(devices, np.arange(len(devices)).reshape(*[1] * ndim, -1))
+        counts = hlo.tile_assignment_dimensions()[:ndim]
+        return cls(devices, np.reshape(hlo.tile_assignment_devices(), (*counts, -1)))
 
     @property
     def counts(self) -> tuple[int, ...]:
         """Of shards along each of x's axes."""
-        return self.grid.shape[:-2]
+        return self.grid.shape[:-1]
 
     def whole_along(self, axes: Sequence[int]) -> _Tiling:
         """With replicas in place of the shards along these axes."""
         counts = [1 if axis in axes else count for axis, count in enumerate(self.counts)]
         grid = np.moveaxis(self.grid, axes, range(-len(axes), 0))
-        return self._replace(grid=grid.reshape(*counts, self.grid.shape[-2], -1))
+        return self._replace(grid=grid.reshape(*counts, -1))
 
     def sharding(self, shared_dims: int, ndim: int) -> Any:
         """For an array whose first dimensions are x's, and which is whole along the others."""
-        grid = self.whole_along(range(shared_dims, len(self.counts))).grid
-        grid = grid.reshape(
-            *grid.shape[:shared_dims], *[1] * (ndim - shared_dims), *grid.shape[-2:]
-        )
+        grid = self.grid.reshape(*self.counts[:shared_dims], *[1] * (ndim - shared_dims), -1)
         tiles = np.ascontiguousarray(grid, np.int64)
-        hlo = HloSharding.subgroup_with_device_ordering(tiles, [_MANUAL, _REPLICATED])
+        hlo = HloSharding.subgroup_with_device_ordering(tiles, [OpSharding.Type.REPLICATED])
         return GSPMDSharding(self.devices, hlo)
 
     def peers(self, batch: int) -> list[list[int]]:
@@ -94,7 +93,11 @@ def _choose_tiling(call: Call, arrays: Sequence[Any]) -> _Tiling:
     tilings = [_Tiling.of(a) for role, a in zip(roles, arrays, strict=False) if role in LIKE_X]
     if call.axis is not None:
         tilings = [tiling.whole_along([len(tiling.counts) + call.axis]) for tiling in tilings]
-    return max(tilings, key=lambda tiling: math.prod(tiling.counts))
+    finest = max(tilings, key=lambda tiling: math.prod(tiling.counts))
+    if Role.SUMS in call.results and finest.grid.size < len(finest.devices):
+        # In a shard_map over part of a mesh, XLA does not say which devices would have to add up.
+        return finest.whole_along(range(call.batch, len(finest.counts)))
+    return finest
 
 
 def _shardings(call: Call, tiling: _Tiling, roles: Sequence[Role], arrays: Any) -> tuple[Any, ...]:
@@ -112,10 +115,11 @@ def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: A
     tiling = _choose_tiling(call, [*operands, *results])
 
     def launch_and_add(x: Any, cotangent: Any, *table: Any) -> list[Any]:
-        x, cotangent = (tiling.without_padding(a, operands[0].shape) for a in (x, cotangent))
-        *grad_x, sums = launch(x, cotangent, *table)
-        peers = tiling.peers(call.batch)
-        return [*grad_x, jax.lax.psum(sums, _ALL_DEVICES, axis_index_groups=peers)]
+        with outside_any_mesh():  # under an explicit one, XLA would refuse the sum as JAX writes it
+            x, cotangent = (tiling.without_padding(a, operands[0].shape) for a in (x, cotangent))
+            *grad_x, sums = launch(x, cotangent, *table)
+            peers = tiling.peers(call.batch)
+            return [*grad_x, jax.lax.psum(sums, _ALL_DEVICES, axis_index_groups=peers)]
 
     adds = Role.SUMS in call.results and math.prod(tiling.counts[call.batch :]) > 1
     return (
