@@ -39,7 +39,7 @@ SUITES = {
     "gate": Suite("transformer:gate", "a gated activation beside a product"),
     "model": Suite("transformer:model", "GPT-2 with everything approximated"),
     "calls": Suite("latency:calls", "host time of a small call"),
-    "sizes": Suite("latency:sizes", "1 to 2^28 elements, eager and in a CUDA graph"),
+    "sizes": Suite("latency:sizes", "1 to 2^28 elements, in a CUDA graph up to 2^24"),
     "startup": Suite("latency:startup", "importing, and the first GPU call", needs_gpu=False),
     "cpu": Suite("cpu:one_thread", "one CPU thread", needs_gpu=False, one_thread=True),
     "threads": Suite("cpu:threads", "scaling over CPU threads", needs_gpu=False),
