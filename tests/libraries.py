@@ -150,7 +150,12 @@ class CuPy(Library):
         return memory
 
     def view(self, memory, dtype, shape, strides, offset):
-        return self.cupy.ndarray(shape, np.dtype(dtype), memory.data + offset, strides)
+        # The constructor refuses negative strides, so those axes are reversed afterwards.
+        axes = zip(shape, strides, strict=True)
+        start = offset + sum(step * (length - 1) for length, step in axes if step < 0)
+        forwards = tuple(map(abs, strides))
+        array = self.cupy.ndarray(shape, np.dtype(dtype), memory.data + start, forwards)
+        return array[(..., *(slice(None, None, -1 if step < 0 else 1) for step in strides))]
 
     def numpy(self, array):
         assert type(array) is self.cupy.ndarray

@@ -48,12 +48,12 @@ def test_contiguous(gpu, rng, x_dtype, table_dtype, pieces, degree, spacing):
 @pytest.mark.parametrize("layout", ["shifted", "rows", "7 dimensions", "misaligned"])
 def test_views(gpu, rng, x_dtype, table_dtype, layout):
     table = random_table(rng, 16, 3, table_dtype)
-    flat = np.resize(random_values(rng, 997, x_dtype), STAGED).copy()
+    flat = np.resize(random_values(rng, 997, x_dtype), 2 * STAGED - 3).copy()
     x = {
         "shifted": flat[1:],
         "rows": flat[3:].reshape(-1, 128)[:, 1:100],
-        "7 dimensions": flat[3:].reshape(16, *[4] * 6)[(slice(1, None),) * 7],
-        "misaligned": np.ndarray(STAGED - 1, x_dtype, flat, 1),
+        "7 dimensions": flat[3:].reshape(-1, *[4] * 6)[:, ::-1, 1:, ::-1, 1:, ::-1],
+        "misaligned": np.ndarray(STAGED, x_dtype, flat, 1),
     }[layout]
     expected = oracle.evaluate(x, *table)
     for way in ("aos", "table"):
