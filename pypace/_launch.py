@@ -13,6 +13,7 @@ from pypace._site import Site
 from pypace._sources import Planned, Source
 
 _MOST_REPEATS = 256
+_SMALL_COUNT: int = lib.PACE_SMALL_COUNT
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 
 
@@ -42,17 +43,21 @@ def evaluate(
         if repeat is not None:
             table, dtype, context = repeat
             result, count, x_pointer, result_pointer = library.start_result(x)
-            status = _evaluate_contiguous(table, dtype, count, x_pointer, result_pointer, context)
-            if status:
-                check(status)
-            return result
+            if count < _SMALL_COUNT:  # else it may want a workspace
+                status = _evaluate_contiguous(
+                    table, dtype, count, x_pointer, result_pointer, context
+                )
+                if status:
+                    check(status)
+                return result
+            del result
 
     site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
     gate_struct = site.optional_struct(gate, "gate")
     table = source.bind(site, site.view.dtype)
     table.derivative = order
     result, result_struct = site.result(out)
-    if not table.plan and site.library.frees_in_stream_order:
+    if site.library.frees_in_stream_order:
         _reserve_workspace(site, table, lib.PACE_EVALUATE)
     check(
         lib.pace_evaluate(table, site.struct(site.view), gate_struct, result_struct, site.context)

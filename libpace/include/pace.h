@@ -216,8 +216,11 @@ enum {
   PACE_GRADIENT_COEFFS = 1 /* pace_gradient with grad_coeffs */
 };
 
+/* Evaluating a plan on fewer elements than this wants no workspace. */
+enum { PACE_SMALL_COUNT = 16777216 };
+
 /* The scratch that a call on `count` elements wants: bounded whatever the count, and 0 on the
- * CPU or to evaluate a plan. PACE_EVALUATE also runs without it, slower, with the same bits.
+ * CPU. PACE_EVALUATE also runs without it, slower, with the same bits.
  * It reads the table's and the context's fields, but no memory that they point to. */
 PACE_API pace_status pace_workspace_bytes(const pace_table* table, pace_operation operation,
                                           pace_dtype x_dtype, int64_t count,

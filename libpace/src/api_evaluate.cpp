@@ -33,7 +33,7 @@ CoeffArray checked_sums(const View& sums, const pace_table& table) {
                table.pieces, table.degree + 1);
   sums.require_distinct_elements();
   require_apart(sums, table);
-  return {sums.data, sums.dtype, table.degree + 1, sums.strides[0], sums.strides[1]};
+  return {sums.data, sums.dtype, sums.strides[0], sums.strides[1]};
 }
 
 }  // namespace

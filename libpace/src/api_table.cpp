@@ -58,8 +58,6 @@ pace_status pace_plan_bytes(const pace_table* given, pace_dtype x_dtype, size_t*
 pace_status pace_prepare(const pace_table* given, pace_dtype x_dtype, void* plan, size_t bytes) {
   return guarded([&] {
     const pace_table fields = without_plan(given), table = checked_table(&fields, x_dtype);
-    // Row operations take the hardware's tables in their arithmetic type as well.
-    if (size_of(x_dtype) == 2) require_accepts(table, x_dtype);
     const size_t needed = plan_bytes(table, x_dtype);
     PACE_REQUIRE(plan, "the plan is NULL");
     PACE_REQUIRE(uintptr_t(plan) % 16 == 0, "the plan is not 16-byte aligned");

@@ -9,6 +9,10 @@ namespace pace {
 template <class T>
 constexpr pace_dtype kDtypeOf = sizeof(T) == 8 ? PACE_FLOAT64 : PACE_FLOAT32;
 
+// A dtype that is known at compile time.
+template <pace_dtype kDtype>
+using Known = std::integral_constant<pace_dtype, kDtype>;
+
 PACE_HD constexpr int size_of(pace_dtype dtype) {
   return dtype == PACE_FLOAT64 ? 8 : dtype == PACE_FLOAT32 ? 4 : 2;
 }

@@ -126,4 +126,13 @@ PACE_HD void search_buckets(const BucketMap<T>& map, const BucketEntry* entries,
   probe(thresholds, 1, entry, key, piece);
 }
 
+// The same where no bucket needs more than one probe. A needless probe meets a greater threshold.
+template <class T, int N>
+PACE_HD void search_shallow_buckets(const BucketMap<T>& map, const BucketEntry* entries,
+                                    const T* thresholds, const T (&key)[N], int (&piece)[N]) {
+  map.buckets(key, piece);
+  PACE_EACH(e, N) piece[e] = entries[piece[e]].first();
+  PACE_EACH(e, N) piece[e] += thresholds[piece[e]] <= key[e];
+}
+
 }  // namespace pace

@@ -3,7 +3,7 @@
 //   first()               the value in column 0
 //   fold(op)              a reduction over all columns, the same for all who share the row
 //   mapped(f)             a Row whose batches have been through f; this one is then spent
-//   write(scale, norm)    stores value * scale, through the norm's weight and bias unless null
+//   write(f, norm)        stores f(value), through the norm's weight and bias unless null
 #pragma once
 
 #include "core/evaluate.h"
@@ -58,9 +58,17 @@ struct SumFrom : Sum<T> {
   PACE_HD T add(T total, T value) const { return total + (value - pivot); }
 };
 
+// The mean is kept as an offset from a pivot, so a large common offset costs no accuracy.
+template <class T>
+struct Deviation {
+  T pivot, mean;
+  PACE_HD T operator()(T value) const { return (value - pivot) - mean; }
+};
+
 template <class T>
 struct SumOfSquares : Sum<T> {
-  PACE_HD T add(T total, T value) const { return fused(value, value, total); }
+  Deviation<T> deviation;
+  PACE_HD T add(T total, T value) const { return fused(deviation(value), deviation(value), total); }
 };
 
 // An exp table as softmax uses it: on differences that are <= 0, and exactly 0 below a cutoff.
@@ -107,20 +115,17 @@ template <class T, class Row, class Exp, class Reciprocal>
 PACE_HD void softmax_row(Row& row, const Exp& exp, const Reciprocal& reciprocal) {
   const T greatest = row.fold(Greatest<T>{});
   auto&& weights = row.mapped([&](auto& values) { exp(greatest, values); });
-  weights.write(reciprocal(weights.fold(Sum<T>{})), nullptr);
+  const T scale = reciprocal(weights.fold(Sum<T>{}));
+  weights.write([&](T weight) { return weight * scale; }, nullptr);
 }
 
-// The mean is taken from the first value, so a large common offset costs no accuracy.
 template <class T, class Row, class Rsqrt>
 PACE_HD void normalize_row(Row& row, T per_column, const Norm& norm, const Rsqrt& rsqrt) {
   const T pivot = norm.centred ? row.first() : T(0);
   const T mean = norm.centred ? row.fold(SumFrom<T>{{}, pivot}) * per_column : T(0);
-  auto&& deviations = row.mapped([&](auto& values) {
-    PACE_UNROLL
-    for (T& value : values) value = (value - pivot) - mean;
-  });
-  const T variance = deviations.fold(SumOfSquares<T>{}) * per_column;
-  deviations.write(rsqrt(variance + T(norm.eps)), &norm);
+  const Deviation<T> deviation{pivot, mean};
+  const T scale = rsqrt(row.fold(SumOfSquares<T>{{}, deviation}) * per_column + T(norm.eps));
+  row.write([&](T value) { return deviation(value) * scale; }, &norm);
 }
 
 }  // namespace pace

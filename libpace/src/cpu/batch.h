@@ -10,10 +10,10 @@ constexpr int kBatch = 64;
 // Calls visit(dtype) with a compile-time constant, so that the loop inside has no switch.
 template <class Visit>
 void with_constant(pace_dtype dtype, Visit visit) {
-  if (dtype == PACE_FLOAT32) return visit(std::integral_constant<pace_dtype, PACE_FLOAT32>{});
-  if (dtype == PACE_FLOAT64) return visit(std::integral_constant<pace_dtype, PACE_FLOAT64>{});
-  if (dtype == PACE_FLOAT16) return visit(std::integral_constant<pace_dtype, PACE_FLOAT16>{});
-  visit(std::integral_constant<pace_dtype, PACE_BFLOAT16>{});
+  if (dtype == PACE_FLOAT32) return visit(Known<PACE_FLOAT32>{});
+  if (dtype == PACE_FLOAT64) return visit(Known<PACE_FLOAT64>{});
+  if (dtype == PACE_FLOAT16) return visit(Known<PACE_FLOAT16>{});
+  visit(Known<PACE_BFLOAT16>{});
 }
 
 // Calls visit(e, address) for elements [first, first + count) of an operand.

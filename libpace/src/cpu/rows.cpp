@@ -79,10 +79,11 @@ class BufferedRow {
     return *this;
   }
 
-  void write(T scale, const Norm*) {
+  template <class Finish>
+  void write(Finish finish, const Norm*) {
     for (size_t b = 0; b < batches_.size(); ++b) {
       T y[kBatch];
-      PACE_EACH(e, kBatch) y[e] = batches_[b].values[e] * scale;
+      PACE_EACH(e, kBatch) y[e] = finish(batches_[b].values[e]);
       if (!weight_.empty()) PACE_EACH(e, kBatch) y[e] *= weight_[b].values[e];
       if (!bias_.empty()) PACE_EACH(e, kBatch) y[e] += bias_[b].values[e];
       store_batch(*row_, b * kBatch, batch_size(width_, b), y);

@@ -21,42 +21,57 @@ PlanRef<T> own_plan(const pace_table& table) {
   return PlanRef<T>::of(table, table.plan);
 }
 
+// A workspace starts with room for the plan, unless the table has one.
+size_t plan_room(const pace_table& table, pace_dtype x_dtype) {
+  return table.plan ? 0 : plan_bytes(table, x_dtype);
+}
+
+// The ticket counters follow.
+size_t evaluation_bytes(const pace_table& table, pace_dtype x_dtype, int64_t count) {
+  return plan_room(table, x_dtype) + (count < PACE_SMALL_COUNT ? 0 : kCounterBytes);
+}
+
+bool reads_raw_table(const pace_table& table, int64_t count, const pace_context& context) {
+  return !table.plan && (context.flags & PACE_LINEAR_SCAN || !plan_pays(table, count));
+}
+
 template <class T>
 void evaluate_part(const Launcher& launcher, const pace_table& table, const Elements& part,
                    const pace_context& context) {
   const int64_t count = part.space.count;
-  const bool linear_scan = context.flags & PACE_LINEAR_SCAN;
-  if (!table.plan && (linear_scan || !plan_pays(table, count) ||
-                      context.workspace_bytes < plan_bytes(table, part.dtype))) {
-    return launch_raw<T>(launcher, table, part, linear_scan);
+  const size_t room = plan_room(table, part.dtype);
+  if (reads_raw_table(table, count, context) || context.workspace_bytes < room) {
+    return launch_raw<T>(launcher, table, part, context.flags & PACE_LINEAR_SCAN);
   }
+  const bool counts = count >= PACE_SMALL_COUNT && context.workspace_bytes >= room + kCounterBytes;
+  void* counters = counts ? static_cast<char*>(context.workspace) + room : nullptr;
   const bool aligned = is_aligned(part);
   const bool narrow = format_of<T>(table) != kDtypeOf<T> && table.derivative == 0;
   if (aligned && size_of(part.dtype) == 2 && table.derivative == 0 &&
       answers_pay(launcher.device(), narrow || sizeof(T) == 8, count)) {
-    if (table.plan)
-      return launch_answers(launcher, PlanRef<T>::of(table, table.plan).answers(), part);
-    auto* answers = static_cast<uint16_t*>(context.workspace);
-    launch_fill_answers<T>(launcher, table, part.dtype, answers);
-    return launch_answers(launcher, answers, part);
+    auto* fresh = static_cast<uint16_t*>(context.workspace);
+    if (!table.plan) launch_fill_answers<T>(launcher, table, part.dtype, fresh);
+    return launch_answers(launcher, table.plan ? own_plan<T>(table).answers() : fresh, part,
+                          counters);
   }
   const PlanRef<T> plan = plan_for<T>(launcher, table, part.dtype, context);
   const bool done = aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
-                      return launch_staged<decltype(stored)>(launcher, plan, part);
+                      return launch_staged<decltype(stored)>(launcher, plan, part, counters);
                     });
   if (!done) launch_planned(launcher, plan, part);
 }
 
-// A gradient's workspace: the plan unless the table has one, then the sums.
+// In a gradient's workspace, the sums follow the plan.
 struct GradientWorkspace {
   size_t sums_offset, bytes;
   int slots;
 
   GradientWorkspace(const Device& device, const pace_table& table, pace_dtype x_dtype,
                     int64_t count, const pace_context& context)
-      : sums_offset(table.plan ? 0 : plan_bytes(table, x_dtype)),
-        slots(sum_slots(device, coeff_count(table), count, context.flags & PACE_DETERMINISTIC)) {
-    bytes = sums_offset + sizeof(double) * slots * coeff_count(table);
+      : sums_offset(plan_room(table, x_dtype)) {
+    const int most_sums = int(table.pieces) * round_up(table.degree + 1, Word<float>::kSlots);
+    slots = sum_slots(device, most_sums, count, context.flags & PACE_DETERMINISTIC);
+    bytes = sums_offset + sizeof(double) * slots * most_sums;
   }
 };
 
@@ -90,9 +105,7 @@ class Cuda final : public GpuBackend {
     if (operation == PACE_GRADIENT_COEFFS) {
       return GradientWorkspace(Launcher(context).device(), table, x_dtype, count, context).bytes;
     }
-    const bool prepares =
-        !table.plan && !(context.flags & PACE_LINEAR_SCAN) && plan_pays(table, count);
-    return prepares ? plan_bytes(table, x_dtype) : 0;
+    return reads_raw_table(table, count, context) ? 0 : evaluation_bytes(table, x_dtype, count);
   }
 
   void evaluate(const pace_table& table, const Geometry& geometry,
@@ -131,7 +144,7 @@ class Cuda final : public GpuBackend {
                       const SoftmaxPlans<T> plans{own_plan<T>(exp), own_plan<T>(reciprocal)};
                       geometry.for_each_part([&](const Elements& starts) {
                         if constexpr (sizeof(T) == 4) {
-                          if (exp.arithmetic == PACE_ARITHMETIC_WIDE &&
+                          if (!exp.arithmetic && !reciprocal.arithmetic &&
                               launch_held_softmax(launcher, plans, starts, line))
                             return;
                         }
@@ -148,7 +161,7 @@ class Cuda final : public GpuBackend {
       const NormPlan<T> plan{own_plan<T>(rsqrt), norm};
       geometry.for_each_part([&](const Elements& starts) {
         if constexpr (sizeof(T) == 4) {
-          if (launch_held_norm(launcher, plan, starts, line)) return;
+          if (!rsqrt.arithmetic && launch_held_norm(launcher, plan, starts, line)) return;
         }
         launch_streamed(launcher, plan, starts, line);
       });

@@ -1,5 +1,5 @@
 // An engine turns a batch of kPacks packs of x into results, in place. All threads of a block enter
-// Engine::run together, which hands the engine to the loop of contiguous.cuh or strided.cuh.
+// Engine::run together, which hands the engine to the loop of feed.cuh.
 #pragma once
 
 #include "cuda/staging.cuh"
@@ -23,7 +23,7 @@ template <class S, class T>
 constexpr int kBatchPacks = 2 * sizeof(S) / sizeof(T);
 
 // Looks up and evaluates, with the table in shared memory.
-template <class S, class T>
+template <class S, class T, bool kSpecialisePlain = false>
 struct TableEngine {
   using Stored = S;
   using Source = Staging<T>;
@@ -32,19 +32,22 @@ struct TableEngine {
   ArrangedTable<T> table;
   pace_dtype dtype;
 
-  // Most tables have no rules around their polynomials, and get a loop with no trace of them.
+  // Most tables have no rules around their polynomials, and can get a loop with no trace of them.
   template <class Loop>
   PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
     ArrangedTable<T> table = staged_table(source);
-    if (table.switches.mode != Mode::kExtend || table.switches.hardware)
-      return loop(TableEngine{table, dtype});
-    table.switches.mode = Mode::kExtend;
-    table.switches.hardware = false;
+    if constexpr (kSpecialisePlain) {
+      if (table.switches.mode == Mode::kExtend && !table.switches.hardware) {
+        table.switches = {Mode::kExtend, table.switches.has_origins, false};
+        return loop(TableEngine{table, dtype});
+      }
+    }
     loop(TableEngine{table, dtype});
   }
 
+  template <class Unit>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const int (&)[kPacks]) const {
+                              const Unit&) const {
     T x[kPacks * kPackSize<S>], y[kPacks * kPackSize<S>];
     widen<S>(packs, dtype, x);
     evaluate(table, x, y);
@@ -68,8 +71,9 @@ struct AnswerEngine {
     loop(AnswerEngine{dtype});
   }
 
+  template <class Unit>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const int (&)[kPacks]) const {
+                              const Unit&) const {
     const auto* answers = reinterpret_cast<const uint16_t*>(shared_memory());
     PACE_EACH(k, kPacks) {
       uint16_t found[8];

@@ -1,20 +1,51 @@
 // Both gradients in one pass. Coefficient sums gather in `slots` float64 arrays in the workspace,
 // which a last kernel adds up in a fixed order.
+#include "cuda/feed.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/staging.cuh"
-#include "cuda/strided.cuh"
 
 namespace pace::cuda {
 namespace {
 
 struct Sums {
   double* data;
-  int slots, coeffs;
+  int slots, size;
 
-  PACE_DEVICE double* slot(int64_t index) const { return data + index % slots * coeffs; }
+  PACE_DEVICE double* slot(int64_t index) const { return data + index % slots * size; }
 };
 
-// Sums in shared memory as [coefficient][copy], the lane choosing the copy.
+// Adds a word to one in shared memory, which has no floating-point atomics of its own: one wide
+// compare-and-swap is far cheaper than one for each slot.
+template <class T>
+PACE_DEVICE void add_atomically(Word<T>* target, const Word<T>& term) {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12030
+  struct Halves {
+    uint64_t low, high;
+  };
+  Word<T> seen = *target;
+  while (true) {
+    Word<T> sum;
+    PACE_EACH(s, Word<T>::kSlots) sum.slot[s] = seen.slot[s] + term.slot[s];
+    const auto expected = bit_cast<Halves>(seen), wanted = bit_cast<Halves>(sum);
+    Halves found;
+    asm volatile(
+        "{ .reg .b128 expected, wanted, found;"
+        "mov.b128 expected, {%2, %3}; mov.b128 wanted, {%4, %5};"
+        "atom.shared.cta.cas.b128 found, [%6], expected, wanted;"
+        "mov.b128 {%0, %1}, found; }"
+        : "=l"(found.low), "=l"(found.high)
+        : "l"(expected.low), "l"(expected.high), "l"(wanted.low), "l"(wanted.high),
+          "r"(uint32_t(__cvta_generic_to_shared(target)))
+        : "memory");
+    if (found.low == expected.low && found.high == expected.high) return;
+    seen = bit_cast<Word<T>>(found);
+  }
+#else
+  PACE_EACH(s, Word<T>::kSlots) atomicAdd(&target->slot[s], term.slot[s]);
+#endif
+}
+
+// Sums in shared memory as [word][copy], the lane choosing the copy.
 template <class S, class T>
 struct GradientEngine {
   using Stored = S;
@@ -24,48 +55,52 @@ struct GradientEngine {
     int copies_log2;
     bool wants_x;
   };
-  static constexpr int kPacks = 1;
+  static constexpr int kPacks = 1, kSlots = Word<T>::kSlots;
 
   const Source& source;
   ArrangedTable<T> slope;
-  T* own;  // this lane's copy of the sums
+  Word<T>* own;  // this lane's copy of the sums
   pace_dtype dtype;
 
   template <class Loop>
   PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
-    const int copies = 1 << source.copies_log2, coeffs = source.sums.coeffs;
-    T* partial = reinterpret_cast<T*>(shared_memory() + source.staging.bytes());
-    for (int i = threadIdx.x; i < coeffs * copies; i += blockDim.x) partial[i] = 0;
+    const int copies = 1 << source.copies_log2, size = source.sums.size;
+    auto* partial = reinterpret_cast<Word<T>*>(shared_memory() + source.staging.bytes());
+    for (int i = threadIdx.x; i < size / kSlots * copies; i += blockDim.x) partial[i] = {};
     loop(GradientEngine{source, staged_table(source.staging),
                         kept(partial + (threadIdx.x & (copies - 1))), dtype});
     __syncthreads();
     double* slot = source.sums.slot(blockIdx.x);
-    for (int i = threadIdx.x; i < coeffs; i += blockDim.x) {
+    for (int i = threadIdx.x; i < size; i += blockDim.x) {
+      const int word = i / kSlots;
       T total = 0;
       for (int copy = 0; copy < copies; ++copy)
-        total += partial[i * copies + ((copy + i) & (copies - 1))];
+        total += partial[word * copies + ((copy + word) & (copies - 1))].slot[i % kSlots];
       if (total != 0) atomicAdd(slot + i, double(total));
     }
   }
 
+  template <class Unit>
   PACE_DEVICE void operator()(Pack (&packs)[1], bool, const Pack (&grad_out)[1],
-                              const int (&counts)[1]) const {
+                              const Unit& unit) const {
     constexpr int N = kPackSize<S>;
     T x[N], g[N], grad_x[N] = {};
     widen<S>(packs, dtype, x);
     widen<S>(grad_out, dtype, g);
-    const int count = counts[0], row = (slope.degree + 1) << source.copies_log2;
+    const uint32_t live = unit.live();
+    const int row = SumsLayout<T>::under(slope).words_per_piece() << source.copies_log2;
     differentiate(slope, source.wants_x, x, g, grad_x,
-                  [&](int k, const int (&piece)[N], const T(&term)[N]) {
-                    // Neighbours in one piece are added up first, which spares smooth input the
-                    // contention.
-                    T run = 0;
+                  [&](int index, const int (&piece)[N], const Slots<T, N>& terms) {
+                    // A lane's elements that share a piece are added up first, which spares smooth
+                    // input the contention.
+                    Word<T> run{};
                     PACE_EACH(e, N) {
-                      run += term[e];
-                      if (e + 1 == count || (e + 1 < count && piece[e] != piece[(e + 1) % N])) {
-                        atomicAdd(own + (k << source.copies_log2) + piece[e] * row, run);
-                        run = 0;
-                      }
+                      if (!(live >> e & 1)) continue;
+                      PACE_EACH(s, kSlots) run.slot[s] += terms[s][e];
+                      if (e + 1 < N && live >> (e + 1) & 1 && piece[e] == piece[(e + 1) % N])
+                        continue;
+                      add_atomically(own + (index << source.copies_log2) + piece[e] * row, run);
+                      run = {};
                     }
                   });
     narrow<S>(grad_x, dtype, packs);
@@ -77,14 +112,14 @@ bool launch_staged_gradient(const Launcher& launcher, const PlanRef<T>& slope, c
                             Sums sums) {
   const Device& device = launcher.device();
   const int64_t data_bytes = part.space.count * sizeof(S);
-  const int table_bytes = Staging<T>{slope, 0}.bytes(), copy_bytes = sums.coeffs * sizeof(T);
+  const int table_bytes = Staging<T>{slope, 0}.bytes(), copy_bytes = sums.size * sizeof(T);
   const int copies_log2 = sum_copies_log2(device, table_bytes, copy_bytes, data_bytes);
   if (table_bytes + (copy_bytes << copies_log2) > device.shared_bytes_per_block) return false;
   const auto staging = Staging<T>::of(device, slope, copy_bytes << copies_log2, data_bytes);
-  launch_strided<GradientEngine<S, T>>(launcher, part,
-                                       {staging, sums, copies_log2, part.out.data != nullptr},
-                                       staging.bytes() + (copy_bytes << copies_log2),
-                                       int64_t{kMostTermsPerPartialSum} << copies_log2);
+  feed<GradientEngine<S, T>, true>(launcher, part,
+                                   {staging, sums, copies_log2, part.out.data != nullptr},
+                                   staging.bytes() + (copy_bytes << copies_log2), nullptr,
+                                   kMostTermsPerPartialSum << copies_log2);
   return true;
 }
 
@@ -135,11 +170,14 @@ __global__ void planned_gradient_kernel(const PlanRef<T> plan,
     const T g[1] = {live ? load<T>(space.address(part.gate, i), part.dtype) : T(0)};
     T grad_x[1];
     differentiate(slope, part.out.data != nullptr, x, g, grad_x,
-                  [&](int k, const int (&piece)[1], const T(&term)[1]) {
+                  [&](int index, const int (&piece)[1], const Slots<T, 1>& terms) {
                     const PeerSum peer_sum(live ? piece[0] : -1);
-                    const double total = peer_sum(term[0]);
-                    if (live && peer_sum.is_first)
-                      atomicAdd(slot + piece[0] * (slope.degree + 1) + k, total);
+                    double* word = slot + piece[0] * SumsLayout<T>::under(slope).sums_per_piece() +
+                                   index * Word<T>::kSlots;
+                    PACE_EACH(s, Word<T>::kSlots) {
+                      const double total = peer_sum(terms[s][0]);
+                      if (live && peer_sum.is_first) atomicAdd(word + s, total);
+                    }
                   });
     __syncwarp();
     if (live && part.out.data) store(space.address(part.out, i), part.dtype, grad_x[0]);
@@ -147,14 +185,22 @@ __global__ void planned_gradient_kernel(const PlanRef<T> plan,
 }
 
 // A warp for each coefficient.
-__global__ void total_kernel(const Sums sums, const CoeffArray result) {
+template <class T>
+__global__ void total_kernel(const Sums sums, const SumsLayout<T> layout, const int coeffs,
+                             const CoeffArray result) {
   const int lane = threadIdx.x % kWarp;
-  for (int64_t i = thread_in_grid() / kWarp; i < sums.coeffs; i += threads_in_grid() / kWarp) {
+  const auto total_of = [&](int i) {
     double total = 0;
-    for (int slot = lane; slot < sums.slots; slot += kWarp) total += sums.slot(slot)[i];
+    for (int slot = lane; slot < sums.slots; slot += kWarp)
+      total += sums.data[int64_t(slot) * sums.size + i];
     for (int reach = kWarp / 2; reach > 0; reach /= 2)
       total += __shfl_xor_sync(kAllLanes, total, reach);
-    if (lane == 0) store(result.address(int(i)), result.dtype, total);
+    return total;
+  };
+  for (int i = thread_in_grid() / kWarp; i < coeffs; i += threads_in_grid() / kWarp) {
+    const int piece = i / (layout.degree + 1), k = i % (layout.degree + 1);
+    const double gradient = layout.gradient(piece, k, total_of);
+    if (lane == 0) result.put(piece, k, gradient);
   }
 }
 
@@ -163,9 +209,9 @@ __global__ void total_kernel(const Sums sums, const CoeffArray result) {
 template <class T>
 void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Geometry& geometry,
                      const CoeffArray& result, double* data, int slots, bool deterministic) {
-  const Sums sums{data, slots, slope.layout.pieces * result.columns};
-  check(cudaMemsetAsync(data, 0, sizeof(double) * slots * sums.coeffs, launcher.stream()),
-        "clearing the sums");
+  const SumsLayout<T> layout{slope.layout.degree, slope.order - 1};
+  const Sums sums{data, slots, slope.layout.pieces * layout.sums_per_piece()};
+  launcher.clear(data, sizeof(double) * slots * sums.size);
   geometry.for_each_part([&](const Elements& part) {
     const bool done =
         !deterministic && is_aligned(part) && with_stored_type<T>(part.dtype, [&](auto stored) {
@@ -176,8 +222,9 @@ void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Ge
         deterministic ? Grid{slots, kWarp} : scalar_grid(launcher.device(), part.space.count);
     launcher.launch(planned_gradient_kernel<T>, grid, slope, part, sums);
   });
-  launcher.launch(total_kernel, scalar_grid(launcher.device(), int64_t(sums.coeffs) * kWarp), sums,
-                  result);
+  const int coeffs = slope.layout.pieces * (layout.degree + 1);
+  launcher.launch(total_kernel<T>, scalar_grid(launcher.device(), int64_t(coeffs) * kWarp), sums,
+                  layout, coeffs, result);
 }
 
 template void launch_gradient(const Launcher&, const PlanRef<float>&, const Geometry&,

@@ -6,205 +6,290 @@
 
 namespace pace::cuda {
 
-template <class S>
-constexpr int kMostSlots = sizeof(S) == 2 ? 5 : 8;
+// A float for each warp, twice: folds take turns, so that one barrier a fold is enough.
+constexpr int kFoldScratchBytes = 2 * kResidentThreads / kWarp * sizeof(float);
 
-// The largest block's warps, twice: folds take turns, so that one barrier a fold is enough.
-constexpr int kFoldScratchBytes = 2 * kMostRowThreads / kWarp * sizeof(float);
-
+// Row r starts r steps into x and out.
 struct HeldRows {
-  Elements starts;
-  int width, group, slots, rounds;
+  char *x, *out;
+  int64_t x_step, out_step;
+  int count, width;
+  int group, rows_per_block, rounds;
   bool prefetch;
 };
 
 // A row is cut into packs from its first 16-byte boundary in out, and its head wraps around to the
 // end. So every row has equally many packs whatever its alignment, and only the last two can be
-// ragged. Packs are dealt out from the end, which puts those two in slot 0.
-template <class S>
-class HeldRow {
+// ragged. A thread has kSlots of them, dealt out from the end, which puts those two in slot 0.
+template <pace_dtype kDtype, int kSlots>
+class RowShare {
  public:
-  static constexpr int kSize = kPackSize<S>, kSlots = kMostSlots<S>;
+  using S = std::conditional_t<kDtype == PACE_FLOAT32, float, uint16_t>;
+  static constexpr int kSize = kPackSize<S>;
+  using Values = float[kSize];
 
-  PACE_DEVICE HeldRow(const HeldRows& rows, float* scratch) : rows_(rows), scratch_(scratch) {}
+  PACE_DEVICE RowShare(const HeldRows& rows, float* scratch) : rows_(rows), scratch_(scratch) {
+    const int place = threadIdx.x / rows.group;
+    row_ = blockIdx.x * rows.rounds * rows.rows_per_block + place;
+    start_ = (ceil_div(rows.width, kSize) - 1 - int(threadIdx.x - place * rows.group)) * kSize;
+    prefetch(row_);
+  }
 
-  // Calls process() on each of this block's rows in turn. All its threads must come here.
+  // Calls process(row) on each of this block's rows in turn. All its threads must come here.
   template <class Process>
   PACE_DEVICE void for_each(Process process) {
-    const Elements& starts = rows_.starts;
-    const int per_block = blockDim.x / rows_.group;
-    int64_t row = int64_t(blockIdx.x) * rows_.rounds * per_block + threadIdx.x / rows_.group;
-    const int last_start = (ceil_div(rows_.width, kSize) - 1 - threadIdx.x % rows_.group) * kSize;
     PACE_NO_UNROLL
-    for (int round = 1; round <= rows_.rounds; ++round, row += per_block) {
-      const int64_t safe_row = smaller(row, starts.space.count - 1);
-      x_ = reinterpret_cast<const S*>(starts.space.address(starts.x, safe_row));
-      out_ = reinterpret_cast<S*>(starts.space.address(starts.out, safe_row));
-      head_ = -uintptr_t(out_) % sizeof(Pack) / sizeof(S);
-      start_ = row == safe_row ? last_start : -1;
-      load();
-      if (rows_.prefetch && round < rows_.rounds && row + per_block < starts.space.count) {
-        prefetch(reinterpret_cast<const S*>(starts.space.address(starts.x, row + per_block)));
-      }
-      process();
+    for (int left = rows_.rounds; left > 0; --left, row_ += rows_.rows_per_block) {
+      if (row_ >= rows_.count) row_ = 0, start_ = -1;  // it still takes part in the folds
+      head_ = -uintptr_t(out()) % sizeof(Pack) / sizeof(S);
+      Loaded row{{*this}, {}};
+      load(row.packs);
+      if (left > 1 && rows_.prefetch) prefetch(row_ + rows_.rows_per_block);
+      process(row);
     }
   }
 
-  // It is read before the first fold, and so before anyone writes.
-  PACE_DEVICE float first() const {
-    return pace::load<float>(reinterpret_cast<const char*>(x_), rows_.starts.dtype);
-  }
-
-  template <class Op>
-  PACE_DEVICE float fold(Op op) {
-    float total = Op::kIdentity;
-    each_slot([&](int k) {
-      float partial = Op::kIdentity;
-      if (k == 0 && start(0) + kSize > rows_.width) {
-        PACE_EACH(e, kSize)
-        partial = start(0) + e < rows_.width ? op.add(partial, values_[0][e]) : partial;
-      } else {
-        PACE_EACH(e, kSize) partial = op.add(partial, values_[k][e]);
-      }
-      total = Op::merge(total, partial);
-    });
-    total = across_lanes<Op>(total, rows_.group);
-    if (rows_.group <= kWarp) return total;
-
-    const int warp = threadIdx.x / kWarp, warps = rows_.group / kWarp;
-    const int lanes = 1 << bit_width(warps - 1), source = threadIdx.x & (lanes - 1);
-    turn_ ^= kMostRowThreads / kWarp;
-    if (threadIdx.x % kWarp == 0) scratch_[turn_ + warp] = total;
-    __syncthreads();
-    const int first_warp = warp - warp % warps;
-    return across_lanes<Op>(source < warps ? scratch_[turn_ + first_warp + source] : Op::kIdentity,
-                            lanes);
-  }
-
-  template <class Map>
-  PACE_DEVICE HeldRow& mapped(Map map) {
-    each_slot([&](int k) { map(values_[k]); });
-    return *this;
-  }
-
-  PACE_DEVICE void write(float scale, const Norm* norm) {
-    each_slot([&](int k) {
-      float y[kSize], column[kSize];
-      PACE_EACH(e, kSize) y[e] = values_[k][e] * scale;
-      if (norm && norm->weight.data) {
-        read_columns(norm->weight, k, column);
-        PACE_EACH(e, kSize) y[e] *= column[e];
-      }
-      if (norm && norm->bias.data) {
-        read_columns(norm->bias, k, column);
-        PACE_EACH(e, kSize) y[e] += column[e];
-      }
-      const Pack pack = narrow<S>(y, rows_.starts.dtype);
-      if (!is_ragged(k)) {
-        *reinterpret_cast<Pack*>(out_ + head_ + start(k)) = pack;
-        return;
-      }
-      PACE_EACH(e, kSize) {
-        if (start(k) + e < rows_.width) out_[wrapped(start(k) + e)] = element_of<S>(pack, e);
-      }
-    });
-  }
-
  private:
+  // The Row of core/rows.h, over whatever Self::read(k, values) gives.
+  template <class Self>
+  struct Row {
+    RowShare& share;
+
+    template <class Op>
+    PACE_DEVICE float fold(Op op) {
+      float total = Op::kIdentity;
+      each([&](int k, const Values& values) {
+        const int live = k == 0 ? share.rows_.width - share.start(0) : kSize;
+        PACE_EACH(e, kSize) {
+          if (e < live) total = op.add(total, values[e]);
+        }
+      });
+      return share.template across_group<Op>(total);
+    }
+
+    template <class Finish>
+    PACE_DEVICE void write(Finish finish, const Norm* norm) {
+      each([&](int k, Values& y) {
+        PACE_EACH(e, kSize) y[e] = finish(y[e]);
+        if (norm) share.apply_columns(*norm, k, y);
+        share.store(k, narrow<S>(y, kDtype));
+      });
+    }
+
+    template <class Visit>
+    PACE_DEVICE void each(Visit visit) {
+      PACE_EACH(k, kSlots) {
+        if (share.start(k) < 0) continue;
+        Values values;
+        static_cast<Self*>(this)->read(k, values);
+        visit(k, values);
+      }
+    }
+  };
+
+  struct Computed : Row<Computed> {
+    Values slots[kSlots];
+
+    PACE_DEVICE void read(int k, Values& values) const {
+      PACE_EACH(e, kSize) values[e] = slots[k][e];
+    }
+  };
+
+  struct Loaded : Row<Loaded> {
+    Pack packs[kSlots];
+
+    // Each pass widens again: the compiler would rather keep twice the registers.
+    PACE_DEVICE void read(int k, Values& values) {
+      if (sizeof(S) == 2) PACE_EACH(w, 4) asm volatile("" : "+r"(packs[k].word[w]));
+      widen<S>(packs[k], kDtype, values);
+    }
+
+    // It is read before the first fold, and so before anyone writes.
+    PACE_DEVICE float first() const {
+      return pace::load<float>(reinterpret_cast<const char*>(this->share.x(this->share.row_)),
+                               kDtype);
+    }
+
+    template <class Map>
+    PACE_DEVICE Computed mapped(Map map) {
+      Computed result{{this->share}, {}};
+      this->each([&](int k, const Values& values) {
+        PACE_EACH(half, kSize / 4) {
+          float some[4];
+          PACE_EACH(e, 4) some[e] = values[4 * half + e];
+          map(some);
+          PACE_EACH(e, 4) result.slots[k][4 * half + e] = some[e];
+        }
+      });
+      return result;
+    }
+  };
+
+  PACE_DEVICE const S* x(int row) const { return global<S>(rows_.x + row * rows_.x_step); }
+  PACE_DEVICE S* out() const { return global<S>(rows_.out + row_ * rows_.out_step); }
+
   // Where a slot's pack starts, counted from the head's end; negative if the slot is empty.
   PACE_DEVICE int start(int k) const { return start_ - k * rows_.group * kSize; }
   PACE_DEVICE bool is_ragged(int k) const {
     return k == 0 && head_ + start(0) + kSize > rows_.width;
   }
-  PACE_DEVICE int wrapped(int position) const {
-    return head_ + position - (head_ + position < rows_.width ? 0 : rows_.width);
-  }
-
-  template <class Visit>
-  PACE_DEVICE void each_slot(Visit visit) const {
-    PACE_EACH(k, kSlots) {
-      if (start(k) >= 0) visit(k);
-    }
+  PACE_DEVICE int column(int k, int e) const {
+    const int column = head_ + start(k) + e;
+    return k == 0 && column >= rows_.width ? column - rows_.width : column;
   }
 
   template <class Op>
   PACE_DEVICE static float across_lanes(float value, int lanes) {
     PACE_UNROLL
     for (int reach = 1; reach < kWarp; reach *= 2) {
-      if (reach < lanes) value = Op::merge(value, __shfl_xor_sync(kAllLanes, value, reach));
+      if (reach > 2 && reach >= lanes) break;
+      value = Op::merge(value, __shfl_xor_sync(kAllLanes, value, reach));
     }
     return value;
   }
 
+  template <class Op>
+  PACE_DEVICE float across_group(float value) {
+    value = across_lanes<Op>(value, rows_.group);
+    if (rows_.group <= kWarp) return value;
+    // A group of several warps has its block to itself.
+    const int warps = rows_.group / kWarp, lanes = larger(1 << bit_width(warps - 1), 4);
+    const int source = threadIdx.x & (lanes - 1);
+    turn_ ^= kResidentThreads / kWarp;
+    if (threadIdx.x % kWarp == 0) scratch_[turn_ + threadIdx.x / kWarp] = value;
+    __syncthreads();
+    return across_lanes<Op>(source < warps ? scratch_[turn_ + source] : Op::kIdentity, lanes);
+  }
+
   // One pack of a vector that runs beside the row, from element `skip` of slot k on.
   template <class W>
-  PACE_DEVICE Pack read_pack(const W* vector, int k, int skip = 0) const {
-    const W* address = vector + head_ + start(k) + skip;
-    if (!is_ragged(k) && uintptr_t(address) % sizeof(Pack) == 0)
-      return *reinterpret_cast<const Pack*>(address);
+  PACE_DEVICE Pack gather(const W* vector, int k, int skip = 0) const {
     W elements[kPackSize<W>];
-    PACE_EACH(e, kPackSize<W>)
-    elements[e] = k == 0 ? vector[wrapped(start(0) + skip + e)] : address[e];
+    PACE_EACH(e, kPackSize<W>) elements[e] = vector[column(k, skip + e)];
     return pack_of(elements);
   }
 
-  PACE_DEVICE void read_columns(const Columns& columns, int k, float (&values)[kSize]) const {
-    if (sizeof(S) == 4 || columns.dtype != PACE_FLOAT32) {
-      return widen<S>(read_pack(reinterpret_cast<const S*>(columns.data), k), columns.dtype,
-                      values);
-    }
-    if constexpr (sizeof(S) == 2) {
-      PACE_EACH(half, kSize / 4) {
-        const Pack pack = read_pack(reinterpret_cast<const float*>(columns.data), k, 4 * half);
+  template <class W>
+  PACE_DEVICE Pack read_pack(const char* data, int k, int skip = 0) const {
+    const W* vector = global<W>(const_cast<char*>(data));
+    if (is_ragged(k) || uintptr_t(vector + head_) % sizeof(Pack)) return gather(vector, k, skip);
+    return *reinterpret_cast<const Pack*>(vector + (head_ + start(k) + skip));
+  }
+
+  PACE_DEVICE void read_columns(const Columns& columns, int k, Values& values) const {
+    if (kDtype == PACE_FLOAT32 || columns.dtype == kDtype)
+      return widen<S>(read_pack<S>(columns.data, k), kDtype, values);
+    if constexpr (kDtype != PACE_FLOAT32) {
+      PACE_EACH(half, 2) {
+        const Pack pack = read_pack<float>(columns.data, k, 4 * half);
         PACE_EACH(e, 4) values[4 * half + e] = element_of<float>(pack, e);
       }
     }
   }
 
-  PACE_DEVICE void load() {
-    Pack packs[kSlots] = {};
-    each_slot([&](int k) { packs[k] = read_pack(x_, k); });
-    with_constant<S>(rows_.starts.dtype, [&](auto known) {
-      PACE_EACH(k, kSlots) widen<S>(packs[k], known.value, values_[k]);
-    });
+  PACE_DEVICE void apply_columns(const Norm& norm, int k, Values& y) const {
+    Values columns;
+    if (norm.weight.data) {
+      read_columns(norm.weight, k, columns);
+      PACE_EACH(e, kSize) y[e] *= columns[e];
+    }
+    if (norm.bias.data) {
+      read_columns(norm.bias, k, columns);
+      PACE_EACH(e, kSize) y[e] += columns[e];
+    }
   }
 
-  // Keeps memory busy while this row is being worked on.
-  PACE_DEVICE void prefetch(const S* next) const {
-    each_slot([&](int k) { prefetch_to_l2(next + start(k)); });
+  // All loads are issued before any is waited for.
+  PACE_DEVICE void load(Pack (&packs)[kSlots]) const {
+    const S* row = x(row_);
+    if (uintptr_t(row + head_) % sizeof(Pack)) {
+      PACE_EACH(k, kSlots) packs[k] = start(k) >= 0 ? gather(row, k) : Pack{};
+      return;
+    }
+    PACE_EACH(k, kSlots) {
+      packs[k] = start(k) >= 0 && !is_ragged(k) ? read_once(row + (head_ + start(k))) : Pack{};
+    }
+    if (start(0) >= 0 && is_ragged(0)) packs[0] = gather(row, 0);
+  }
+
+  // Leaves the L1 cache to the weights.
+  PACE_DEVICE static Pack read_once(const S* address) {
+    Pack pack;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(address));
+    return pack;
+  }
+
+  PACE_DEVICE void store(int k, const Pack& pack) const {
+    if (!is_ragged(k)) {
+      *reinterpret_cast<Pack*>(out() + (head_ + start(k))) = pack;
+      return;
+    }
+    PACE_EACH(e, kSize) {
+      if (start(k) + e < rows_.width) out()[column(k, e)] = element_of<S>(pack, e);
+    }
+  }
+
+  // Keeps memory busy during other work.
+  PACE_DEVICE void prefetch(int row) const {
+    PACE_EACH(k, kSlots) {
+      if (row < rows_.count && start(k) >= 0) prefetch_to_l2(x(row) + start(k));
+    }
   }
 
   const HeldRows& rows_;
   float* scratch_;
-  int turn_ = 0;
-  const S* x_;
-  S* out_;
-  int head_, start_;
-  float values_[kSlots][kSize];
+  int row_, start_, head_ = 0, turn_ = 0;
 };
 
-// Calls launch(S{}, rows, grid) and returns true, if these rows can be held.
-template <class Launch>
-bool with_held_rows(const Device& device, const Elements& starts, const Line& line, int table_bytes,
-                    Launch launch) {
-  const int size = size_of(starts.dtype);
+// A kernel for one dtype, and the most that it can hold.
+template <class Kernel>
+struct HeldKernel {
+  Kernel* kernel;
+  int most_slots, most_threads;
+};
+
+template <class Kernel>
+HeldKernel<Kernel> held_kernel(Kernel* kernel, int most_slots, int most_threads) {
+  return {kernel, most_slots, most_threads};
+}
+
+// Launches choose(dtype)'s kernel and returns true, if it can hold these rows.
+template <class Choose, class... Arguments>
+bool launch_held(const Launcher& launcher, const Elements& starts, const Line& line,
+                 int table_bytes, Choose choose, const Arguments&... arguments) {
+  const int size = size_of(starts.dtype), pack_size = sizeof(Pack) / size;
   const int shared_bytes = kFoldScratchBytes + table_bytes;
+  const auto held = starts.dtype == PACE_FLOAT32   ? choose(Known<PACE_FLOAT32>{})
+                    : starts.dtype == PACE_FLOAT16 ? choose(Known<PACE_FLOAT16>{})
+                                                   : choose(Known<PACE_BFLOAT16>{});
+  const int64_t packs = ceil_div<int64_t>(line.width, pack_size);
+  const Space& space = starts.space;
+  // Rows that are not evenly spaced take a launch for each run that is, if those are long enough.
+  const int64_t runs = space.count / space.width();
   if (line.x_step != size || line.out_step != size || !is_aligned(starts) ||
-      shared_bytes > device.shared_bytes_per_block) {
+      line.width < 2 * pack_size || packs > held.most_threads * held.most_slots ||
+      space.width() > INT32_MAX / 2 || (runs > 1 && space.width() * line.width < 1 << 22) ||
+      shared_bytes > launcher.device().shared_bytes_per_block) {
     return false;
   }
-  return with_stored_type<float>(starts.dtype, [&](auto stored) {
-    using S = decltype(stored);
-    const int64_t packs = ceil_div<int64_t>(line.width, kPackSize<S>);
-    if (line.width < 2 * kPackSize<S> || packs > kMostRowThreads * kMostSlots<S>) return false;
-    const RowTiling tiling =
-        tile_rows(device, shared_bytes, starts.space.count, int(packs), kMostSlots<S>);
-    launch(stored,
-           HeldRows{starts, int(line.width), tiling.group, tiling.slots, tiling.rounds,
-                    tiling.prefetch},
-           tiling.grid);
-    return true;
-  });
+  const RowTiling tiling = tile_rows(launcher.device(), shared_bytes, int(space.width()),
+                                     int(packs), held.most_slots, held.most_threads);
+  for (int64_t first = 0; first < space.count; first += space.width()) {
+    const HeldRows rows{space.address(starts.x, first),
+                        space.address(starts.out, first),
+                        starts.x.strides[0],
+                        starts.out.strides[0],
+                        int(space.width()),
+                        int(line.width),
+                        tiling.group,
+                        tiling.grid.threads / tiling.group,
+                        tiling.rounds,
+                        tiling.prefetch};
+    launcher.launch(held.kernel, tiling.grid, rows, arguments...);
+  }
+  return true;
 }
 
 }  // namespace pace::cuda

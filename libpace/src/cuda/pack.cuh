@@ -55,11 +55,11 @@ PACE_DEVICE Pack slide(const Pack& low, const Pack& high) {
 template <class S, class Visit>
 PACE_DEVICE auto with_constant(pace_dtype dtype, Visit visit) {
   if constexpr (sizeof(S) > 2) {
-    return visit(std::integral_constant<pace_dtype, kDtypeOf<S>>{});
+    return visit(Known<kDtypeOf<S>>{});
   } else if (dtype == PACE_FLOAT16) {
-    return visit(std::integral_constant<pace_dtype, PACE_FLOAT16>{});
+    return visit(Known<PACE_FLOAT16>{});
   } else {
-    return visit(std::integral_constant<pace_dtype, PACE_BFLOAT16>{});
+    return visit(Known<PACE_BFLOAT16>{});
   }
 }
 

@@ -2,9 +2,9 @@
 
 namespace pace::cuda {
 
-template bool launch_staged<float, double>(const Launcher&, const PlanRef<double>&,
-                                           const Elements&);
+template bool launch_staged<float, double>(const Launcher&, const PlanRef<double>&, const Elements&,
+                                           void*);
 template bool launch_staged<double, double>(const Launcher&, const PlanRef<double>&,
-                                            const Elements&);
+                                            const Elements&, void*);
 
 }  // namespace pace::cuda

@@ -95,6 +95,10 @@ bool Launcher::is_capturing() const {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void Launcher::clear(void* memory, size_t bytes) const {
+  check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing the workspace");
+}
+
 void Launcher::launch(const void* kernel, Grid grid, void** arguments) const {
   constexpr int kSharedBytesWithoutAsking = 48 << 10;
   if (grid.shared_bytes > kSharedBytesWithoutAsking) {

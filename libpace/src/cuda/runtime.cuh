@@ -21,6 +21,7 @@ class Launcher {
   const Device& device() const { return *device_; }
   cudaStream_t stream() const { return stream_; }
   bool is_capturing() const;
+  void clear(void* memory, size_t bytes) const;
 
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), Grid grid,

@@ -64,12 +64,13 @@ struct StreamedRow {
     return T(total);
   }
 
-  PACE_DEVICE void write(T scale, const Norm* norm) const {
+  template <class Finish>
+  PACE_DEVICE void write(Finish finish, const Norm* norm) const {
     each([&](int64_t column, T value) {
       const auto at = [&](const Columns& columns) {
         return load<T>(columns.data + column * columns.step, columns.dtype);
       };
-      value *= scale;
+      value = finish(value);
       if (norm && norm->weight.data) value *= at(norm->weight);
       if (norm && norm->bias.data) value += at(norm->bias);
       store(place.out + column * place.line.out_step, place.dtype, value);

@@ -17,4 +17,11 @@ PACE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Lets the compiler use global rather than generic accesses.
+template <class Element>
+PACE_DEVICE Element* global(char* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<Element*>(address);
+}
+
 }  // namespace pace::cuda

@@ -80,74 +80,69 @@ inline int sum_slots(const Device& device, int coeffs, int64_t count, bool deter
       larger<int64_t>(smaller(smaller(wanted, count / 256), int64_t{kMostSums / coeffs}), 1));
 }
 
-// A tile is one batch for each thread of a block. A block stages its table once and then takes
-// `rounds` tiles. Runs of `interleaved` blocks take their tiles in turn.
-struct Schedule {
-  int blocks, rounds, interleaved;
-  int ahead;  // how far on a thread prefetches into L2, in packs; 0 for not at all
+// Ticket counters lie far enough apart to be served by different slices of the L2 cache.
+constexpr int kCounterSpacing = 256, kCounterBytes = 32 * kCounterSpacing;
 
-  PACE_HD int64_t first_tile(unsigned block) const {
-    const unsigned place = block % interleaved;
-    return int64_t(block - place) * rounds + place;
-  }
-};
-
+// A block stages its table once, then each warp takes `rounds` units, or draws tickets for them.
 struct Tiling {
   Grid grid;
-  Schedule schedule;
+  int rounds, interleaved;
+  bool tickets;
+  int units_ahead;  // how far on a warp prefetches into L2
 };
 
-inline Tiling tile_packs(const Device& device, int shared_bytes, int64_t packs, int packs_per_batch,
-                         int64_t most_packs_per_block = 1 << 20) {
+inline Tiling tile_units(const Device& device, int shared_bytes, int units, int unit_bytes,
+                         bool has_counters, int most_units_per_block) {
   int threads = knob("THREADS", 256);
   const int room = smaller<int>(device.shared_bytes_per_multiprocessor, knob("ROOM", 164) << 10);
   while (threads < kResidentThreads && kResidentThreads / threads * (shared_bytes + 1024) > room) {
     threads *= 2;
   }
-  const int tile = threads * packs_per_batch;
-  const int64_t tiles = ceil_div<int64_t>(packs, tile);
-
-  // Many short blocks balance the load, until staging costs more than that saves.
-  const int64_t wanted = clamp<int64_t>(knob("RATIO", 8) * larger(shared_bytes, 8192) / 16, tile,
-                                        larger<int64_t>(most_packs_per_block, tile)) /
-                         tile;
+  const int warps = threads / 32, tiles = ceil_div(units, warps);
   const int resident = device.multiprocessors * (kResidentThreads / threads);
-  const int64_t waves = larger<int64_t>(ceil_div(tiles, wanted * resident), 1);
-  const int rounds = int(larger<int64_t>(ceil_div(tiles, waves * resident), 1));
-  const int interleaved = rounds > 1 && knob("INTER", 1) ? resident : 1;
-  const int blocks = int(round_up<int64_t>(ceil_div<int64_t>(tiles, rounds), interleaved));
-  const int ahead = knob("PF", 0) * (interleaved > 1 ? resident * tile / 4 : tile / 4);
-  return {{blocks, threads, shared_bytes}, {blocks, rounds, interleaved, ahead}};
+  const int ahead = knob("PF", 0) * resident * warps / 4;
+  if (has_counters && tiles > resident && knob("TICKETS", 1))
+    return {{resident, threads, shared_bytes}, 1, resident, true, ahead};
+
+  // Short blocks keep together, until staging costs more than that saves.
+  const int wanted =
+      larger<int>(smaller<int>(knob("RATIO", 4) * larger(shared_bytes, 4096) / unit_bytes,
+                               most_units_per_block) /
+                      warps,
+                  1);
+  const int waves = ceil_div(tiles, wanted * resident), rounds = ceil_div(tiles, waves * resident);
+  const int interleaved = rounds > 1 ? resident : 1;
+  return {{round_up(ceil_div(tiles, rounds), interleaved), threads, shared_bytes},
+          rounds,
+          interleaved,
+          false,
+          ahead};
 }
 
-// A row held in registers is shared by `group` threads with up to `slots` packs each.
+// A row held in registers is shared by `group` threads: a power of two within a warp, or else a
+// whole block.
 struct RowTiling {
   Grid grid;
-  int group, slots, rounds;
+  int group, rounds;
   bool prefetch;
 };
 
-constexpr int kMostRowThreads = 512;
-
-inline RowTiling tile_rows(const Device& device, int shared_bytes, int64_t rows, int packs,
-                           int most_slots) {
-  // A power of two within a warp, else whole warps. Too few rows to fill the GPU are spread wider.
-  const int64_t spare = device.multiprocessors * kResidentThreads / 2 / rows;
-  most_slots = smaller<int>(most_slots, knob("SLOTS", 99));
-  const int least = int(
-      clamp<int64_t>(larger<int64_t>(ceil_div(packs, most_slots), smaller<int64_t>(spare, packs)),
-                     4, kMostRowThreads));
+inline RowTiling tile_rows(const Device& device, int shared_bytes, int rows, int packs,
+                           int most_slots, int most_threads) {
+  // Rows that are too few to fill the GPU are spread wider.
+  const int spare = smaller(device.multiprocessors * kResidentThreads / 2 / rows, packs);
+  const int least =
+      clamp(larger<int>(ceil_div<int>(packs, smaller<int>(most_slots, knob("SLOTS", 9))), spare), 4,
+            most_threads);
   const int group = least <= 32 ? 1 << bit_width(least - 1) : round_up(least, 32);
-  const int rows_per_block = larger<int>(knob("ROWTHREADS", 128) / group, 1);
-  const int64_t tiles = ceil_div<int64_t>(rows, rows_per_block);
-  const int64_t wanted = larger<int64_t>(
-      knob("ROWROUNDS", 1), knob("ROWRATIO", 8) * shared_bytes / (16 * packs * rows_per_block));
-  const int rounds = int(clamp<int64_t>(tiles / (16 * device.multiprocessors), 1, wanted));
-  return {{int(ceil_div<int64_t>(tiles, rounds)), rows_per_block * group, shared_bytes},
-          group,
-          ceil_div(packs, group),
-          rounds,
-          knob("PREFETCH", 1) != 0};
+  const int threads = group <= 32 ? knob("ROWTHREADS", 128) : group;
+  const int tiles = ceil_div(rows, threads / group), tile_bytes = 16 * packs * (threads / group);
+  const int wanted =
+      larger<int>(knob("ROWROUNDS", 4), knob("ROWRATIO", 8) * shared_bytes / tile_bytes);
+  const int rounds =
+      clamp(tiles / (8 * device.multiprocessors * (kResidentThreads / threads)), 1, wanted);
+  return {
+      {ceil_div(tiles, rounds), threads, shared_bytes}, group, rounds, knob("PREFETCH", 1) != 0};
 }
 
 }  // namespace pace::cuda

@@ -1,0 +1,48 @@
+// The kernel that feeds an engine from memory, at the speed of a copy.
+#pragma once
+
+#include "cuda/schedule.cuh"
+#include "cuda/units.cuh"
+
+namespace pace::cuda {
+
+// Without kMayGate, the registers that a gate would take are free.
+template <class Engine, bool kMayGate>
+__global__ void __launch_bounds__(kResidentThreads)
+    feed_kernel(const __grid_constant__ UnitSpace space, const __grid_constant__ Schedule schedule,
+                const pace_dtype dtype, const __grid_constant__ typename Engine::Source source) {
+  using Unit = Unit<typename Engine::Stored, Engine::kPacks>;
+  const bool has_gate = kMayGate && space.gate.data;
+  Turns turns(schedule);
+  Unit(space, turns.unit).prefetch(has_gate);  // while the table is being staged
+  Engine::run(source, dtype, [&](const Engine& engine) {
+    PACE_NO_UNROLL
+    for (; !turns.is_done(); turns.advance()) {
+      const Unit unit(space, turns.unit);
+      typename Unit::Packs packs, gate = {};
+      turns.reserve();
+      if (schedule.ahead) Unit(space, turns.unit + schedule.ahead).prefetch(has_gate);
+      unit.load(packs, has_gate, gate);
+      engine(packs, has_gate, gate, unit);
+      if (!kMayGate || space.out.data) unit.store(packs);
+    }
+  });
+}
+
+// `counters` is kCounterBytes of workspace, or null.
+template <class Engine, bool kMayGate>
+void feed(const Launcher& launcher, const Elements& elements, const typename Engine::Source& source,
+          int shared_bytes, void* counters, int most_elements_per_block = kMostElementsPerLaunch) {
+  using S = typename Engine::Stored;
+  constexpr int kSize = Unit<S, Engine::kPacks>::kSize;
+  for_each_launch(elements, [&](const Elements& part) {
+    const UnitSpace space = unit_space(part, kSize);
+    const int units = ceil_div(space.count + space.lead, kSize);
+    const Tiling tiling = tile_units(launcher.device(), shared_bytes, units, kSize * sizeof(S),
+                                     counters != nullptr, most_elements_per_block / kSize);
+    launcher.launch(feed_kernel<Engine, kMayGate>, tiling.grid, space,
+                    start_schedule(launcher, tiling, units, counters), part.dtype, source);
+  });
+}
+
+}  // namespace pace::cuda
