@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 def call(source: Source, x: Any, gate: Any, out: Any, stream: Any, linear_scan: bool) -> Any:
     """Evaluates on x's current stream, which `stream` becomes meanwhile if it is given."""
+    operators = operators_for(x, gate, *source.arrays)
     if stream is None:
-        return operators_for(x).evaluate(source, x, gate, out, linear_scan)
+        return operators.evaluate(source, x, gate, out, linear_scan)
     with library_of(x).use_stream(stream_handle(stream), x):
-        return operators_for(x).evaluate(source, x, gate, out, linear_scan)
+        return operators.evaluate(source, x, gate, out, linear_scan)
 
 
 def pwpa(

@@ -37,6 +37,8 @@ def _gpus() -> tuple[int, ...]:
 
 
 def _workspace_bytes(call: Call, x: Any, device: int) -> int:
+    if call.axis is not None:  # row operations use none
+        return 0
     table = call.tables[0].new_struct(derivative=call.order, plan=Role.PLAN in call.operands)
     operation = lib.PACE_GRADIENT_COEFFS if Role.SUMS in call.results else lib.PACE_EVALUATE
     context, size = new_context(device, 0, call.flags), ffi.new("size_t*")

@@ -55,7 +55,9 @@ def _place(plan: Any, x: Any) -> Any:
     sharding = x.sharding
     with jax.ensure_compile_time_eval(), outside_any_mesh():
         if isinstance(sharding, NamedSharding):
-            return jax.device_put(plan, NamedSharding(sharding.mesh, PartitionSpec()))
+            # Across processes, device_put would have them all take part and compare their plans.
+            replicated = NamedSharding(sharding.mesh, PartitionSpec())
+            return jax.make_array_from_callback(plan.shape, replicated, plan.__getitem__)
         if sharding.num_devices > 1:
             return plan
         with jax.default_device(x.device):

@@ -5,10 +5,7 @@ The steps go through the tables, so the derivatives are those of the approximati
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
-import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -22,11 +19,10 @@ from pypace._operators.jax import elementwise
 from pypace._operators.jax.call import PLANS, Arrays, Call, Role, TableType
 from pypace._operators.jax.kernel import Kernel
 from pypace._operators.jax.operands import plan_beside
+from pypace._operators.steps import softmax_cutoff, widened
 from pypace._plans import Plans
 
 _KERNELS = {name: Kernel(name) for name in ("softmax", "layer_norm", "rms_norm")}
-
-_widened: weakref.WeakKeyDictionary[Plans, Plans] = weakref.WeakKeyDictionary()
 
 
 class _Step(NamedTuple):
@@ -114,18 +110,8 @@ def _step(x: Any, plans: Plans, dtype: str) -> tuple[_Step, Any]:
     """With its plan. The hardware's tables go in float32, which leaves the polynomial unrounded."""
     input_dtype = dtype
     if plans.form.modes.arithmetic == "pace":
-        input_dtype, dtype = plans.form.dtype, "float32"
-        if plans not in _widened:
-            _widened[plans] = Plans(dataclasses.replace(plans.definition, dtype=dtype))
-        plans = _widened[plans]
+        input_dtype, dtype, plans = plans.form.dtype, "float32", widened(plans)
     return _Step(TableType(plans.form, dtype), input_dtype), plan_beside(x, plans, dtype)
-
-
-def _cutoff(exp: Plans, dtype: str) -> float:
-    underflow = math.log(np.finfo(dtype).smallest_subnormal) - math.log(2)
-    return (
-        underflow if exp.definition.reduction else max(underflow, float(exp.definition.points[0]))
-    )
 
 
 def run(name: str, tables: tuple[Plans, ...], arrays: Arrays, axis: int, eps: float = 0.0) -> Any:
@@ -136,6 +122,6 @@ def run(name: str, tables: tuple[Plans, ...], arrays: Arrays, axis: int, eps: fl
     fused_plans = {r: plan_beside(x, plans, dtype) for r, plans in zip(PLANS, tables, strict=False)}
     step_dtype = dtype_name(jax.dtypes.canonicalize_dtype(dtype))
     steps, step_plans = zip(*(_step(x, plans, step_dtype) for plans in tables), strict=True)
-    cutoff = _cutoff(tables[0], dtype) if name == "softmax" else 0.0
+    cutoff = softmax_cutoff(tables[0], dtype) if name == "softmax" else 0.0
     operation = _Operation(name, call, steps, step_dtype, cutoff)
     return _compiled(operation, arrays | fused_plans, step_plans)
