@@ -37,7 +37,8 @@ def _numba_loop() -> Callable[[Array, Array, Array], Array]:
             y[i] = total
         return y
 
-    return numba.njit(fastmath=True)(loop)
+    compiled: Callable[[Array, Array, Array], Array] = numba.njit(fastmath=True)(loop)
+    return compiled
 
 
 def _treeweave(x: Array) -> Callable[[], Any]:

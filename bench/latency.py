@@ -1,5 +1,7 @@
 """Small calls, and the first ones."""
 
+import os
+import tempfile
 from functools import partial
 
 import torch
@@ -80,8 +82,10 @@ coeffs, points = numpy.ones((16, 4), "float32"), numpy.arange(17, dtype="float32
 
 
 def startup(bench: Bench) -> None:
-    runs = range(1 if bench.options.dry_run else 5)
-    seconds = min(in_new_process("import numpy", "import pypace") for _ in runs)
+    runs = range(2 if bench.options.dry_run else 6)
+    with tempfile.TemporaryDirectory() as cache:  # an installed package has its bytecode
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        seconds = min(in_new_process("import numpy", "import pypace", env=env) for _ in runs)
     bench.row("import pypace, after NumPy", "limit", 0.025).add("pypace", seconds, 1)
     if not bench.on_gpu:
         return

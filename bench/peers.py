@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import pypace
 from bench.harness import Bench, Row
@@ -88,7 +89,7 @@ def time_peers(bench: Bench, row: Row, x: Tensor, table: tuple[Array, Array]) ->
         if name in bench.options.peers and (bench.on_gpu or name not in ("triton", "cupyx")):
             with row.guard(name):
                 call = make(x, coeffs, points)
-                values = torch.from_dlpack(call())[:1000].float()
+                values = from_dlpack(call())[:1000].float()
                 torch.testing.assert_close(values, expected, rtol=0.02, atol=0.02)
                 row.add(name, bench.jax_time(call) if name == "jax" else bench.time(call))
     return min((row.seconds[name] for name in MAKERS if name in row.seconds), default=None)

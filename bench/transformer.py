@@ -1,6 +1,7 @@
 """Row operations, the gate, and a whole model."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -59,8 +60,10 @@ def model(bench: Bench) -> None:
 
     from pypace.torch import approximate
 
-    size = {"n_layer": 1, "n_embd": 24} if bench.options.dry_run else {}
-    config = transformers.GPT2Config(**size, use_cache=False, attn_implementation="eager")
+    settings: dict[str, Any] = {"use_cache": False, "attn_implementation": "eager"}
+    if bench.options.dry_run:
+        settings |= {"n_layer": 1, "n_embd": 24}
+    config = transformers.GPT2Config(**settings)
     with torch.device(bench.device):
         gpt2 = transformers.GPT2LMHeadModel(config).eval()
         tokens = torch.randint(config.vocab_size, (1, 8) if bench.options.dry_run else (8, 1024))
