@@ -92,8 +92,6 @@ class _DeviceCopy:
 class Plans(Planned):
     """Prepares and uploads on first use. Threads that race to do so end up sharing one result."""
 
-    __slots__ = ("__weakref__", "_copies", "_on_host", "definition", "repeats", "tensors")
-
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.form = definition.form

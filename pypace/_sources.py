@@ -15,6 +15,8 @@ from pypace._dtypes import CODES, SIZES, arithmetic_dtype
 from pypace._form import Form, Modes, pieces_and_degree
 from pypace._site import Site
 
+_PLAIN_MODES = Modes()
+
 
 class Source(abc.ABC):
     __slots__ = ()
@@ -73,8 +75,6 @@ class PlanArray(Planned):
 class Arrays(Source):
     """A table in the caller's arrays, read afresh on every call."""
 
-    __slots__ = ("aos", "arrays", "borrowed", "coeffs", "modes", "origins", "points", "uploaded")
-
     # Only addresses and shapes are remembered, never values.
     repeats: ClassVar[dict[Hashable, tuple[Any, int, Any]]] = {}  # type: ignore[misc]
 
@@ -84,10 +84,10 @@ class Arrays(Source):
         points: Any,
         aos: bool = True,
         origins: Any = None,
-        modes: Modes = Modes(),  # noqa: B008
+        modes: Modes | None = None,
     ) -> None:
         self.coeffs, self.points, self.aos = coeffs, points, aos
-        self.origins, self.modes = origins, modes
+        self.origins, self.modes = origins, _PLAIN_MODES if modes is None else modes
         self.arrays = coeffs, points
         self.uploaded = self.borrowed = False
 

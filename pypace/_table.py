@@ -39,7 +39,7 @@ class Table:
     array([0., 3.])
     """
 
-    __slots__ = ("__weakref__", "_curve", "_error", "_max_error", "_plans")
+    # No __slots__: PyTorch 2.4 could not compile a call.
     _plans: Plans
     _error: str | None
     _max_error: float | None
@@ -70,6 +70,11 @@ class Table:
         table._plans, table._error, table._max_error = Plans(definition), error, max_error
         table._curve = curve
         return table
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"a Table is immutable, so {name} cannot be set")
+        super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_definition, (self.definition, self._error, self._max_error, self._curve)

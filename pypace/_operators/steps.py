@@ -22,7 +22,8 @@ def widened(hardware: Plans) -> Plans:
 
 def softmax_cutoff(exp: Plans, dtype: str) -> float:
     """A softmax in this arithmetic dtype gives 0 for differences below it."""
-    underflow = math.log(np.finfo(dtype).smallest_subnormal) - math.log(2)
+    info = np.finfo(dtype)  # its smallest subnormal would read as 0 under flush-to-zero
+    underflow = (info.minexp - info.nmant - 1) * math.log(2)
     return (
         underflow if exp.definition.reduction else max(underflow, float(exp.definition.points[0]))
     )

@@ -48,6 +48,24 @@ def check_gradients_are_summed(mesh):
             assert_close(c.grad if held is None else c.grad.full_tensor(), expected[2])
 
 
+def check_row_operations(mesh):
+    exp, reciprocal, rsqrt = (pypace.fit(name, pieces=2) for name in ("exp", "reciprocal", "rsqrt"))
+
+    def function(x, weight):
+        x = pypace.layer_norm(x, weight, rsqrt=rsqrt)
+        return pypace.softmax(x, exp=exp, reciprocal=reciprocal)
+
+    x, weight = values((5, 4)), values(4)
+    expected = gradients(function, x, weight)
+    for placement, kept in ((Shard(0), Shard(0)), (Shard(1), Replicate())):
+        sharded = distribute_tensor(x.clone(), mesh, [placement]).requires_grad_()
+        shared = weight.clone().requires_grad_()
+        y = function(sharded, shared)
+        y.backward(distribute_tensor(values(x.shape, seed=9), mesh, [kept]))
+        assert y.placements == (kept,)
+        assert_close((y.full_tensor(), sharded.grad.full_tensor(), shared.grad), expected)
+
+
 def check_compiled(mesh):
     t, x = table(), values((4, 3))
     function = torch.compile(lambda x: t(x * 2), fullgraph=True, backend="aot_eager")

@@ -10,15 +10,20 @@ from pypace import _launch
 from pypace._arrays.torch import LIBRARY, dtype_name
 from pypace._binding import lib
 from pypace._dtypes import require_supported
-from pypace._form import matrix_shape
+from pypace._form import matrix_shape, row_axis
+from pypace._operators.torch import _rows
 from pypace._operators.torch._elementwise import evaluate_locally, require_like
-from pypace._operators.torch._operands import Operands, as_tensor, operands_of
+from pypace._operators.torch._operands import Operands, as_tensor, operands_of, row_operands
 from pypace._operators.torch._operator import GradientError, have_memory, is_watched, need_grad
 from pypace._operators.torch._sharded import Shards, is_sharded, whole
-from pypace._sources import Arrays, Source
+from pypace._sources import Planned, Source
 
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 _empty_like = torch.empty_like
+
+
+def _is_plain_call(arrays: list[Any]) -> bool:
+    return not (is_watched() or need_grad(arrays)) and have_memory(arrays)
 
 
 def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any:
@@ -36,10 +41,7 @@ def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> 
                         return result
             except RuntimeError:  # a tensor without memory
                 pass
-        arrays = [x, gate, out]
-        if isinstance(source, Arrays):
-            arrays += source.coeffs, source.points, source.origins
-        if not need_grad(arrays) and have_memory(arrays):
+        if _is_plain_call([x, gate, out, *source.arrays]):
             return _launch.evaluate(source, x, gate, out, linear_scan)
 
     operands, gate = operands_of(source, x), as_tensor(gate, "gate")
@@ -73,8 +75,40 @@ def evaluate_operands(x: Any, gate: Any, operands: Operands) -> Any:
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
-    if not (is_watched() or need_grad([coeffs])) and have_memory([coeffs]):
+    if _is_plain_call([coeffs]):
         return _launch.transpose(coeffs, degree, from_aos)
     require_supported(dtype_name(coeffs.dtype), "coeffs")
     matrix = coeffs.reshape(matrix_shape(coeffs.shape, degree, from_aos))
     return matrix.t().clone(memory_format=torch.contiguous_format)
+
+
+def _as_autocast_would(x: torch.Tensor) -> torch.Tensor:
+    """On a GPU, autocast runs PyTorch's own softmax and norms in float32."""
+    is_narrow = x.dtype in (torch.float16, torch.bfloat16)
+    return x.float() if is_narrow and x.is_cuda and torch.is_autocast_enabled() else x
+
+
+def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
+    x = _as_autocast_would(x)
+    if _is_plain_call([x]):
+        return _launch.softmax(exp, reciprocal, x, axis)
+    axis = row_axis(axis, x.ndim)
+    if is_sharded(x):
+        shards = Shards(x, axis)
+        return shards.join(softmax(exp, reciprocal, shards.local(x, "x"), axis))
+    r, e = row_operands(x, [reciprocal, exp], last_is_exp=True)
+    return _rows.softmax(x, e[0], r[0], e[1], r[1], e[2], r[2], axis - x.ndim)
+
+
+def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
+    x = _as_autocast_would(x)
+    if _is_plain_call([x, weight, bias]):
+        return _launch.normalize(rsqrt, x, weight, bias, eps, centred)
+    axis = row_axis(-1, x.ndim)
+    weight, bias = as_tensor(weight, "weight"), as_tensor(bias, "bias")
+    if is_sharded(x):
+        shards = Shards(x, axis)
+        x, weight, bias = shards.local(x, "x"), shards.shared(weight), shards.shared(bias)
+        return shards.join(normalize(rsqrt, x, weight, bias, eps, centred))
+    (table,) = row_operands(x, [rsqrt])
+    return _rows.normalize(x, whole(weight), whole(bias), *table, eps, centred)

@@ -45,8 +45,16 @@ def _times(first: Any, second: Any) -> Any:
     return first if second is None else first * second
 
 
-def _total(terms: Sequence[Any]) -> Any:
+def total(terms: Sequence[Any]) -> Any:
     return functools.reduce(operator.add, terms)
+
+
+def _has_late_fault(args: Sequence[Any]) -> bool:
+    """Whether a compiled graph was given bad points, which give NaN on the CPU as on a GPU."""
+    points, settings = args[3], args[5]
+    if not (read_settings(settings).traced and points.is_cpu):
+        return False
+    return not ((points[:-1] <= points[1:]).all() and points[1:-1].isfinite().all())
 
 
 class Evaluate(Operator):
@@ -58,7 +66,12 @@ class Evaluate(Operator):
     def launch(self, *args: Any) -> Any:
         x, gate, table, points, origins, settings, order = args
         parsed, source = read_settings(settings), source_of(table, points, origins, settings)
-        return _launch.evaluate(source, x, gate, None, parsed.linear_scan, order)
+        try:
+            return _launch.evaluate(source, x, gate, None, parsed.linear_scan, order)
+        except ValueError:
+            if not _has_late_fault(args):
+                raise
+            return torch.full_like(x, torch.nan)
 
     def fake(self, *args: Any) -> Any:
         x, gate, table, points, _, settings, _ = args
@@ -95,7 +108,7 @@ class Evaluate(Operator):
             terms.append(evaluate(x, of_gate.to(x.dtype), coeffs, *rest, order))
         if of_coeffs is not None:
             terms.append(evaluate(x, gate, of_coeffs.to(coeffs.dtype), *rest, order))
-        return _total(terms)
+        return total(terms)
 
     def batched(self, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
         if any(dim is not None for dim in dims[2:]):
@@ -106,15 +119,20 @@ class Evaluate(Operator):
 
 def _launch_sums(args: Sequence[Any], wants_x: bool) -> tuple[Any, Any]:
     x, weights, coeffs, points, origins, settings, order = args
-    grad_x, sums = _launch.differentiate(
-        source_of(coeffs, points, origins, settings),
-        x,
-        weights,
-        dtype_name(coeffs.dtype),
-        wants_x=wants_x,
-        order=order,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-    )
+    try:
+        grad_x, sums = _launch.differentiate(
+            source_of(coeffs, points, origins, settings),
+            x,
+            weights,
+            dtype_name(coeffs.dtype),
+            wants_x=wants_x,
+            order=order,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+    except ValueError:
+        if not _has_late_fault(args):
+            raise
+        return torch.full_like(x, torch.nan), coeffs.new_full(coeffs.shape, torch.nan)
     if read_settings(settings).soa:
         sums = sums.t().clone(memory_format=torch.contiguous_format)
     if sums.shape != coeffs.shape:
@@ -150,7 +168,7 @@ class SumTerms(Operator):
             terms.append(sum_terms(x, (of_x * weights).to(x.dtype), *table, order + 1))
         if of_weights is not None:
             terms.append(sum_terms(x, of_weights.to(x.dtype), *table, order))
-        return _total(terms) if terms else torch.zeros_like(table[0])
+        return total(terms) if terms else torch.zeros_like(table[0])
 
 
 class Differentiate(Operator):
@@ -172,7 +190,7 @@ class Differentiate(Operator):
         if grad[1] is not None:
             parts.append((*sum_terms.backward(args, wanted, grad[1]), None))
         columns = ([part for part in both if part is not None] for both in zip(*parts, strict=True))
-        return [_total(column) if column else None for column in columns]
+        return [total(column) if column else None for column in columns]
 
     def tangent(self, args: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return evaluate.tangent(_next_order(args), tangents), sum_terms.tangent(args, tangents)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ import torch
 from pypace._arrays import library_of
 from pypace._arrays.torch import dtype_name
 from pypace._binding import CPU, lib, text
-from pypace._dtypes import require_supported
+from pypace._dtypes import arithmetic_dtype, require_supported
 from pypace._form import Form, Modes
+from pypace._operators.steps import softmax_cutoff, widened
 from pypace._plans import Plans, PlanTensors, not_traced
 from pypace._site import Site, host_values
 from pypace._sources import Arrays, PlanArray, Source
@@ -32,14 +33,15 @@ class Operands(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What the text says. It is made of words such as `outside=clamp` and `soa`."""
+    """What the text says. It is made of words such as `outside=clamp` and `soa`; later ones win."""
 
     modes: Modes
     plan_form: Form | None
+    cutoff: float
+    """A softmax's exp gives 0 below it."""
     soa: bool
     linear_scan: bool
-    round_input: bool
-    """Whether a hardware table takes x of any dtype, as it does in the row operations."""
+    traced: bool
 
 
 @not_traced
@@ -62,7 +64,8 @@ def read_settings(settings: str) -> Settings:
                 f"{_VERSION} cannot read: export it again"
             )
         form = Form(int(words["pieces"]), int(words["degree"]), words["dtype"], modes)
-    return Settings(modes, form, *(flag in words for flag in Settings._fields[2:]))
+    flags = (flag in words for flag in ("soa", "linear_scan", "traced"))
+    return Settings(modes, form, float(words.get("cutoff", "-inf")), *flags)
 
 
 def plan_source(plan: torch.Tensor, settings: str) -> PlanArray:
@@ -82,32 +85,51 @@ def source_of(table: Any, points: Any, origins: Any, settings: str) -> Source:
 def operands_of(source: Source, x: torch.Tensor) -> Operands:
     if isinstance(source, Arrays):
         settings = describe_modes(*source.modes) + ("" if source.aos else " soa")
+        settings += " traced" if torch.compiler.is_dynamo_compiling() else ""
         coeffs = as_tensor(source.coeffs, "coeffs")
         points = as_tensor(source.points, "partition_points")
         return Operands(coeffs, points, as_tensor(source.origins, "origins"), settings)
     assert isinstance(source, Plans)
-    return plan_operands(source, require_supported(dtype_name(x.dtype), "x"), x)
+    plan = _plan_beside(x, source, "plan", require_supported(dtype_name(x.dtype), "x"))
+    return Operands(plan, None, None, _attribute(source, "settings"))
 
 
-def plan_operands(plans: Plans, dtype: str, x: torch.Tensor) -> Operands:
-    """The plan for this dtype on x's device. To a compiled graph it is an input like any other."""
-    name = f"{dtype}_{x.device.type}_{x.device.index}"
+def row_operands(x: torch.Tensor, tables: Sequence[Any], last_is_exp: bool = False) -> list[Any]:
+    """For each table: its plan for the kernel, its plan for the derivatives, and its settings."""
+    dtype = require_supported(dtype_name(x.dtype), "x")
+    dtype = arithmetic_dtype(dtype, *[_attribute(plans, "dtype") for plans in tables])
+    operands = []
+    for plans in tables:
+        settings = _attribute(plans, "settings")
+        if last_is_exp and plans is tables[-1]:
+            settings += _attribute(plans, f"cutoff_{dtype}")
+        plan = step = _plan_beside(x, plans, "plan", dtype)
+        if "arithmetic=pace" in settings:
+            step = _plan_beside(x, plans, "widened", "float32")
+        operands.append((plan, step, settings))
+    return operands
+
+
+def _attribute(plans: Plans, name: str) -> Any:
+    """See `_make_attribute`. To a compiled graph, a tensor read here is an input like any other."""
+    plans.tensors.fill(name)
+    return getattr(plans.tensors, name)
+
+
+def _plan_beside(x: torch.Tensor, plans: Plans, which: str, dtype: str) -> Any:
+    device = x.device
+    name = f"{which}_{dtype}_{device.type}_{device.index}"
     if torch.compiler.is_dynamo_compiling():
-        plans.tensors.fill(name)
-        plans.tensors.fill("settings")
-        return Operands(getattr(plans.tensors, name), None, None, plans.tensors.settings)
-
+        return _attribute(plans, name)
     fake_mode = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) or getattr(x, "fake_mode", 0)
     if not fake_mode:
-        plan = getattr(plans.tensors, name)
-    elif x.is_cuda and not torch.cuda.is_available():
-        plan = fake_mode.from_tensor(getattr(plans.tensors, f"{dtype}_cpu_None")).to(x.device)
-    else:
-        plan = getattr(plans.tensors, name)
-        if not fake_mode.allow_non_fake_inputs:
-            with fake_mode:
-                plan = torch.ops.aten.lift_fresh(plan)  # how torch.tensor brings in a constant
-    return Operands(plan, None, None, plans.tensors.settings)
+        return _attribute(plans, name)
+    imagined = x.is_cuda and not torch.cuda.is_available()
+    plan = _attribute(plans, f"{which}_{dtype}_cpu_None" if imagined else name)
+    if imagined or not fake_mode.allow_non_fake_inputs:
+        with fake_mode:
+            return torch.ops.aten.lift_fresh(plan).to(device)  # as torch.tensor brings in constants
+    return plan
 
 
 @contextlib.contextmanager
@@ -125,11 +147,21 @@ def _unwatched() -> Iterator[None]:
 
 
 def _make_attribute(plans: Plans, name: str) -> Any:
+    """`dtype`, `settings`, `cutoff_DTYPE`, `plan_DTYPE_DEVICE_INDEX` or likewise `widened_...`."""
+    what, *details = name.split("_")
+    if what == "widened":
+        plans = widened(plans)
     form = plans.form
-    if name == "settings":
+    if what == "dtype":
+        return form.dtype
+    if what == "cutoff":
+        return f" cutoff={softmax_cutoff(plans, *details)}"
+    if what == "settings":
         sizes = f"plan={_VERSION} pieces={form.pieces} degree={form.degree} dtype={form.dtype}"
         return f"{sizes} {describe_modes(*form.modes)}".rstrip()
-    dtype, kind, index = name.split("_")
+    if what not in ("plan", "widened"):
+        raise AttributeError(name)
+    dtype, kind, index = details
     with _unwatched():
         if kind == "cuda":
             return plans.lend(Site(torch.empty(0, device=f"cuda:{index}")), dtype)
@@ -149,7 +181,7 @@ def as_tensor(value: Any, name: str) -> Any:
     if value is None or isinstance(value, torch.Tensor):
         return value
     if torch.compiler.is_dynamo_compiling():
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return torch.tensor(value, dtype=torch.float64)
         tensor = torch.as_tensor(value)
         return tensor if tensor.is_floating_point() else tensor.double()

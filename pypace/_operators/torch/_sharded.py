@@ -9,7 +9,7 @@ import torch
 
 def is_sharded(value: Any) -> bool:
     """Whether it is a DTensor, without importing them."""
-    return isinstance(value, torch.Tensor) and hasattr(type(value), "placements")
+    return isinstance(value, torch.Tensor) and type(value).__name__ == "DTensor"
 
 
 def _api() -> Any:

@@ -1,0 +1,287 @@
+"""`approximate`: an unmodified model, run on tables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from pypace._table import Table
+from pypace.torch import _stack, _stand_ins
+from pypace.torch._functions import Function, Nature, identify, opened, reduced
+from pypace.torch._report import KINDS, Report, Site
+from pypace.torch._rules import RULES, Call, Exact, Rule
+from pypace.torch._tables import Tables
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CONSTANT = "constant"
+
+
+class _Setup(NamedTuple):
+    """What a block approximates, and with which tables."""
+
+    model: torch.nn.Module
+    names: dict[int, str]
+    stand_ins: list[tuple[torch.nn.Module, Callable[..., Any]]]
+    kinds: tuple[str, ...]
+    tables: Tables
+
+
+class _Origins:
+    """Where tensors come from: `_CONSTANT`, or the kind whose exp or root they carry."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def of(self, value: Any) -> str | None:
+        entry = self._known.get(id(value))
+        return entry[1] if entry is not None and entry[0]() is value else None
+
+    def mark(self, value: Any, origin: str | None) -> None:
+        known, key = self._known, id(value)
+        if origin is None:
+            known.pop(key, None)
+        elif isinstance(value, torch.Tensor):
+            known[key] = weakref.ref(value, lambda _: known.pop(key, None)), origin
+
+    def follow(self, function: Function, args: Iterable[Any], result: Any) -> None:
+        """Marks the result of a call that was not replaced."""
+        origins = {self.of(arg) for arg in args if isinstance(arg, torch.Tensor)}
+        if origins == {_CONSTANT}:
+            self.mark(result, _CONSTANT)
+        elif function.nature is Nature.CARRIER or function.name == "div":
+            self.mark(result, next(iter(sorted(o for o in origins if o and o != _CONSTANT)), None))
+        elif function.in_place:
+            self.mark(next(iter(args), None), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _accepts(rule: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(rule).bind(None, *[None] * count, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+class _Mode(TorchFunctionMode):
+    """Sees every PyTorch call of its thread, and replaces those that the model makes.
+
+    One that recomputes for a checkpoint has no report. It looks no further up the stack than
+    `last`, beyond which the module `around` was running.
+    """
+
+    def __init__(
+        self,
+        setup: _Setup,
+        report: Report | None,
+        last: FrameType | None = None,
+        around: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.setup, self.report, self.last, self.around = setup, report, last, around
+        self.origins = _Origins()
+        self.non_linear: Callable[..., torch.Tensor | None] = _Mode._non_linear
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes seconds
+            self.non_linear = torch.compiler.disable(self.non_linear)
+        self.task = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+
+    def is_dormant(self) -> bool:
+        """Whether a backward pass has inherited the mode. What that recomputes has its own."""
+        return bool(torch._C._current_graph_task_id() != self.task)  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with _stand_ins.installed(self.setup.stand_ins, _is_approximated), self:
+            yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()  # tables are chosen and counted call by call
+        function, kwargs = identify(func), kwargs or {}
+        if function.nature is Nature.NON_LINEAR:
+            result = self.non_linear(self, func, function, args, kwargs)
+            if result is not None:
+                return result
+        elif function.nature is Nature.COMPOSITE and inspect.isfunction(func):
+            with self:
+                return opened(func)(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if function.nature is Nature.CONSTANT:
+            self.origins.mark(result, _CONSTANT)
+        elif self.origins:
+            self.origins.follow(function, (*args, *kwargs.values()), result)
+        return result
+
+    def _non_linear(
+        self, func: Any, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor | None:
+        """The approximate result, or None to run the call as it is."""
+        amounts_to = reduced(function.name, args, kwargs)
+        if amounts_to is None or self.is_dormant():
+            return None
+        module = _stack.calling_module(self.setup.names, self.last)
+        module = self.around if module is None else module
+        if module is None:
+            return None
+        name, args, kwargs = amounts_to
+        try:
+            return self._replace(
+                Call(self.setup.tables, func), name, function, module, args, kwargs
+            )
+        except Exact as reason:
+            if self.report is not None:
+                self.report.add_exact(name, str(reason))
+            return None
+
+    def _replace(
+        self,
+        call: Call,
+        name: str,
+        function: Function,
+        module: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> torch.Tensor:
+        rule, kwargs = RULES.get(name), dict(kwargs)
+        if rule is None:
+            raise Exact("there is no rule for it")
+        in_place, out = kwargs.pop("inplace", function.in_place), kwargs.pop("out", None)
+        if not _accepts(rule.replace, len(args), tuple(kwargs)):
+            raise Exact("its arguments are not understood")
+        first = args[0] if args else kwargs.get("input", kwargs.get("query"))
+        operand = (args[1] if len(args) > 1 else kwargs["other"]) if name == "div" else first
+        kind = self._kind(rule, operand)
+
+        out = first if in_place else out
+        if in_place and torch.is_grad_enabled():  # the gradient needs the input as it was
+            copy = first.clone()
+            args, kwargs = ((copy, *args[1:]), kwargs) if args else ((), {**kwargs, "input": copy})
+        result = rule.replace(call, *args, **kwargs)
+        _stack.extend_checkpoints(self.setup.names, self.last, self._resume, self)
+        if self.report is not None and call.inputs is not None:
+            with torch._C.DisableTorchFunction():  # an outer block must not take it for a norm
+                self.report.add_replaced(Site(module, kind, call.function), call.inputs())
+        if out is not None:
+            result = (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        self.origins.mark(result, kind if rule.is_step and rule.kind else None)
+        return result
+
+    def _kind(self, rule: Rule, operand: Any) -> str:
+        """The call's kind, if it is to be replaced."""
+        if not (
+            isinstance(operand, torch.Tensor)
+            and operand.dtype in _FLOATS
+            and operand.layout is torch.strided
+            and not operand.is_nested
+        ):
+            raise Exact("its input is not a dense floating-point tensor")
+        origin = self.origins.of(operand)
+        if rule.is_step and origin == _CONSTANT:
+            raise Exact("it does not depend on the model's input")
+        if rule.is_step and operand.ndim == 0 and origin is None:
+            raise Exact("its input is a single number")
+        kind = rule.kind or origin
+        if kind is None:
+            raise Exact("its divisor is not from a softmax or a norm that was replaced")
+        if kind not in self.setup.kinds:
+            raise Exact(f"{kind} is not among the kinds")
+        return kind
+
+    def _resume(self, recompute: Callable[..., Any], around: str | None) -> Callable[..., Any]:
+        setup, around = self.setup, self.around if around is None else around
+
+        def resumed(*args: Any, **kwargs: Any) -> Any:
+            mode = _Mode(setup, None, sys._getframe(), around)
+            try:
+                with mode.running():
+                    return recompute(*args, **kwargs)
+            finally:
+                mode.last = None  # or this frame and the mode would keep each other alive
+
+        return resumed
+
+
+def _is_approximated(module: torch.nn.Module) -> bool:
+    return any(
+        isinstance(mode, _Mode)
+        and id(module) in mode.setup.names
+        and ("activation" in mode.setup.kinds or _stand_ins.is_compiled(module))
+        and not mode.is_dormant()
+        for mode in _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    )
+
+
+def checked_kinds(kinds: str | Iterable[str]) -> tuple[str, ...]:
+    chosen = (KINDS if kinds == "all" else (kinds,)) if isinstance(kinds, str) else tuple(kinds)
+    for kind in chosen:
+        if kind not in KINDS:
+            raise ValueError(f"kinds has {kind!r}; expected 'activation', 'softmax' or 'norm'")
+    return tuple(kind for kind in KINDS if kind in chosen)
+
+
+@contextlib.contextmanager
+def approximate(
+    model: torch.nn.Module,
+    pieces: int = 8,
+    degree: int = 2,
+    *,
+    kinds: str | Iterable[str] = KINDS,
+    tables: Mapping[str, Table] | None = None,
+    arithmetic: str = "wide",
+    dtype: Any = None,
+) -> Iterator[Report]:
+    """Runs a model with its activations, softmaxes and norms computed from tables.
+
+    Only what the model's own modules call is replaced, and only in this thread. Gradients are
+    those of the approximation. Afterwards the model is as it was.
+
+    Args:
+        model: Any module, such as one from `torch.nn` or Hugging Face.
+        pieces: Of each fitted table, an activation's two tails included.
+        degree: Of each fitted table.
+        kinds: Which of "activation", "softmax" and "norm" to replace.
+        tables: Your own, in place of fitted ones, by the names that `pypace.fit` knows. A softmax
+            uses "exp" and "reciprocal", and a norm "rsqrt".
+        arithmetic: "pace" fits tables of the PACE hardware unit, which round as it does.
+        dtype: Of the fitted tables; float32 by default.
+
+    Yields:
+        A `Report` of what was replaced, the input ranges, and what was left exact.
+
+    >>> model = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.GELU())
+    >>> with approximate(model, pieces=8, degree=2) as report:
+    ...     y = model(torch.randn(3, 4))
+    >>> report.replaced
+    {'activation': 1, 'softmax': 0, 'norm': 1}
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    modules, report = dict(model.named_modules()), Report()
+    setup = _Setup(
+        model,
+        {id(module): name for name, module in modules.items()},
+        _stand_ins.find(modules.values()),
+        checked_kinds(kinds),
+        Tables(tables or {}, pieces, degree, arithmetic, dtype),
+    )
+    for name, module in modules.items():
+        if isinstance(module, torch.jit.ScriptModule):
+            report.add_exact(name or "the model", "TorchScript cannot be looked into")
+        elif isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
+            raise ValueError("DataParallel runs the model in other threads: pass its .module")
+    with _Mode(setup, report).running():
+        yield report

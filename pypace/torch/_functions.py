@@ -1,0 +1,112 @@
+"""What a function that reaches a `TorchFunctionMode` is, under any of its spellings."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pypace.torch._rules import RULES
+
+
+class Nature(enum.Enum):
+    OTHER = enum.auto()
+    """Linear, polynomial, or no arithmetic at all."""
+    NON_LINEAR = enum.auto()
+    COMPOSITE = enum.auto()
+    """Written in Python, with non-linear calls inside that a mode does not see by itself."""
+    CONSTANT = enum.auto()
+    """Makes a tensor that does not depend on the model's input."""
+    CARRIER = enum.auto()
+    """May stand between an exp or a root and the division by it."""
+
+
+_NAMES = {
+    Nature.COMPOSITE: "multi_head_attention_forward normalize softmin gumbel_softmax tanhshrink",
+    Nature.CONSTANT: "arange linspace logspace",
+    Nature.CARRIER: """
+        add radd sum mean mul rmul clamp clamp_min clip maximum to float type_as contiguous view
+        reshape unsqueeze expand expand_as getitem""",
+    Nature.NON_LINEAR: """
+        pow rpow rdiv float_power hardtanh relu6 hardsigmoid hardshrink softshrink softsign
+        threshold prelu rrelu log_softmax logsumexp logcumsumexp logaddexp logaddexp2
+        cross_entropy cross_entropy_loss binary_cross_entropy binary_cross_entropy_with_logits
+        kl_div ctc_loss batch_norm instance_norm local_response_norm weight_norm renorm matrix_norm
+        cosine_similarity pairwise_distance cdist pdist dist hypot std_mean lp_pool1d lp_pool2d
+        lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell flex_attention
+        native_layer_norm native_group_norm native_batch_norm native_batch_norm_legit safe_softmax
+        native_batch_norm_legit_no_training fused_rms_norm masked_softmax addcdiv
+        native_multi_head_attention transformer_encoder_layer_fwd scaled_dot_product_attention_math
+        scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu
+        scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention
+        log log2 log10 log1p logit xlogy xlog1py entr exp2 expm1 erfc erfcx erfinv ndtr ndtri
+        log_ndtr lgamma gammaln digamma i0 sinc polar sin cos tan sinh cosh asin acos atan atan2
+        asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh""",
+}
+_NATURES = {name: nature for nature, names in _NAMES.items() for name in names.split()}
+_NATURES.update(dict.fromkeys(RULES, Nature.NON_LINEAR))
+_ALIASES = {"rtruediv": "rdiv", "iadd": "add", "imul": "mul", "ipow": "pow"}
+_ALIASES.update(dict.fromkeys(["truediv", "itruediv", "idiv", "divide", "true_divide"], "div"))
+_IN_PLACE = ("__itruediv__", "__idiv__", "__ipow__", "__iadd__", "__imul__", "__setitem__")
+_TRANSPARENT_NAMESPACES = (
+    "aten",
+    "prim",
+    "prims",
+    "pypace",
+    "profiler",
+    "c10d",
+    "_c10d_functional",
+)
+
+
+class Function(NamedTuple):
+    name: str
+    nature: Nature
+    in_place: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def identify(function: Callable[..., Any]) -> Function:
+    spelled = getattr(function, "__name__", "").partition(".")[0]
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        namespace = str(function).partition(".")[0]
+        if namespace not in _TRANSPARENT_NAMESPACES:  # it may hold anything
+            return Function(f"{namespace}::{spelled}", Nature.NON_LINEAR, False)
+    name = spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
+    name = _ALIASES.get(name, name)
+    in_place = spelled in _IN_PLACE or (spelled.endswith("_") and not spelled.endswith("__"))
+    return Function(name, _NATURES.get(name, Nature.OTHER), in_place)
+
+
+@functools.cache
+def opened(function: Any) -> Callable[..., Any]:
+    """A composite function that runs its body, where the original would ask the mode again."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = {**function.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    twin = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def reduced(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, Any, Any] | None:
+    """Powers and quotients as the function that they amount to; None if that is a polynomial."""
+    if name == "rdiv":
+        return "div", args[::-1], kwargs
+    if name == "div" and not torch.is_tensor(args[1] if len(args) > 1 else kwargs.get("other")):
+        return None
+    if name == "pow":
+        exponent = args[1] if len(args) > 1 else kwargs.get("exponent")
+        if isinstance(exponent, int | float):
+            if exponent >= 0 and float(exponent).is_integer():
+                return None
+            if root := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
+                return root, args[:1], {k: v for k, v in kwargs.items() if k != "exponent"}
+    return name, args, kwargs

@@ -1,0 +1,113 @@
+"""What `approximate` replaced, what it left exact, and the inputs that the tables saw."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+import torch
+
+from pypace._operators.torch._operator import have_memory
+
+KINDS = ("activation", "softmax", "norm")
+_MOST_PENDING = 256
+
+
+class Site(NamedTuple):
+    module: str
+    """The innermost module's name in `named_modules()`, which is "" for the model itself."""
+    kind: str
+    function: str
+
+
+class _Range:
+    """Bounds that stay on their device until someone asks, so that no call waits for the GPU."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[torch.device, list[torch.Tensor]] = {}
+
+    def include(self, x: torch.Tensor) -> None:
+        if not (x.numel() and have_memory([x])) or torch._C._are_functorch_transforms_active():
+            return
+        bounds = self._bounds.setdefault(x.device, [])
+        bounds += x.detach().aminmax()
+        if len(bounds) > _MOST_PENDING:
+            bounds[:] = torch.stack(bounds).aminmax()
+
+    def values(self) -> list[torch.Tensor]:
+        return [torch.stack(bounds).double().cpu() for bounds in self._bounds.values()]
+
+
+def _span(ranges: list[_Range]) -> tuple[float, float] | None:
+    values = [values for one in ranges for values in one.values()]
+    if not values:
+        return None
+    low, high = torch.cat(values).aminmax()
+    return float(low), float(high)
+
+
+class Report:
+    """The record of an `approximate` block. It fills as the model runs; print it for a summary."""
+
+    def __init__(self) -> None:
+        self._calls: collections.Counter[Site] = collections.Counter()
+        self._ranges: dict[Site, _Range] = collections.defaultdict(_Range)
+        self._exact: collections.Counter[tuple[str, str]] = collections.Counter()
+
+    def add_replaced(self, site: Site, inputs: torch.Tensor) -> None:
+        self._calls[site] += 1
+        self._ranges[site].include(inputs)
+
+    def add_exact(self, function: str, reason: str) -> None:
+        self._exact[function, reason] += 1
+
+    @property
+    def replaced(self) -> dict[str, int]:
+        """The number of calls that were approximated, for "activation", "softmax" and "norm"."""
+        return {
+            kind: sum(calls for site, calls in self._calls.items() if site.kind == kind)
+            for kind in KINDS
+        }
+
+    @property
+    def left_exact(self) -> dict[str, int]:
+        """The non-linear functions that ran as they are, and how often. Printing says why."""
+        counts: collections.Counter[str] = collections.Counter()
+        for (function, _), calls in self._exact.items():
+            counts[function] += calls
+        return dict(counts)
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The least and greatest input of each function that was approximated.
+
+        For a softmax these are the scores; for a norm, the argument of its root.
+        """
+        spans = {
+            name: _span([one for site, one in self._ranges.items() if site.function == name])
+            for name in dict.fromkeys(site.function for site in self._calls)
+        }
+        return {name: span for name, span in spans.items() if span is not None}
+
+    @property
+    def sites(self) -> list[dict[str, Any]]:
+        """A record for each place that was approximated, ready for `pandas.DataFrame`."""
+        records = []
+        for site, calls in self._calls.items():
+            low, high = _span([self._ranges[site]]) or (None, None)
+            records.append({**site._asdict(), "calls": calls, "min": low, "max": high})
+        return records
+
+    def __repr__(self) -> str:
+        counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        for site, calls in self._calls.items():
+            counts[site.function, site.kind] += calls
+        ranges = self.ranges
+        lines = ["Replaced: " + ", ".join(f"{n} {kind}" for kind, n in self.replaced.items())]
+        for (function, kind), calls in counts.items():
+            lines.append(f"  {function} ({kind}) x {calls}")
+            if function in ranges:
+                lines[-1] += ", inputs in [{:.4g}, {:.4g}]".format(*ranges[function])
+        lines.append("Left exact:" if self._exact else "Left exact: nothing")
+        lines += [f"  {name} x {calls}: {why}" for (name, why), calls in self._exact.items()]
+        return "\n".join(lines)

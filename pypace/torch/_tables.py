@@ -1,0 +1,86 @@
+"""The tables that stand in for a model's functions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pypace._arrays.torch import dtype_name
+from pypace._dtypes import require_supported
+from pypace._form import ARITHMETICS
+from pypace._operators.steps import widened
+from pypace._operators.torch import evaluate
+from pypace._operators.torch._operator import is_watched, need_grad
+from pypace._rows import _plans_for
+from pypace._table import Table
+from pypace.fitting import fit
+
+_ROLES = ("exp", "reciprocal", "rsqrt")
+ACTIVATIONS = (
+    *("gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf", "softplus", "mish", "elu"),
+    *("relu", "leaky_relu", "hardswish"),
+)
+_NAMES = (*ACTIVATIONS, *_ROLES, "sqrt")
+
+_fitted = functools.lru_cache(maxsize=1024)(fit)
+
+
+class Tables:
+    """The user's own, and for the other names a fit that is made when it is first needed."""
+
+    def __init__(
+        self, own: Mapping[str, Table], pieces: int, degree: int, arithmetic: str, dtype: Any
+    ) -> None:
+        for name, table in own.items():
+            if name not in _NAMES:
+                raise ValueError(f"tables has the key {name!r}; expected {', '.join(_NAMES)}")
+            if not isinstance(table, Table):
+                raise TypeError(f"tables[{name!r}] is a {type(table).__name__}; expected a Table")
+            if name in _ROLES:
+                _plans_for(table, name)
+        for name, value, least in (("pieces", pieces, 1), ("degree", degree, 0)):
+            if not hasattr(value, "__index__"):
+                raise TypeError(f"{name} is {value!r}; expected an integer")
+            if operator.index(value) < least:
+                raise ValueError(f"{name} is {value}; expected {least} or more")
+        if arithmetic not in ARITHMETICS:
+            raise ValueError(f"arithmetic is {arithmetic!r}; expected 'wide' or 'pace'")
+        if isinstance(dtype, torch.dtype):
+            dtype = require_supported(dtype_name(dtype), "the table")
+        self._tables = dict(own)
+        self._fit = functools.partial(
+            _fitted, pieces=int(pieces), degree=int(degree), arithmetic=arithmetic, dtype=dtype
+        )
+
+    def __getitem__(self, name: str) -> Table:
+        if name not in self._tables:
+            try:
+                self._tables[name] = self._fit(name)
+            except ValueError as error:
+                raise ValueError(f"the model needs a table for {name}: {error}") from None
+        return self._tables[name]
+
+    def apply(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        """The table at x. A hardware table's input is rounded, and its result widened."""
+        table = self[name]
+        unit = getattr(torch, table.dtype)
+        y: torch.Tensor
+        if table.arithmetic != "pace" or x.dtype == unit:
+            y = table(x)
+            return y
+        rounded = x.detach().to(unit)
+        y = table(rounded).to(x.dtype)
+        if need_grad([x]) or is_watched():
+            # Small gradients would be lost on a way back through 16 bits.
+            argument = rounded + _zero_with_gradient_of(x).float()
+            smooth = evaluate(widened(table._plans), argument, None, None, False)
+            y = y + _zero_with_gradient_of(smooth).to(x.dtype)
+        return y
+
+
+def _zero_with_gradient_of(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values.isfinite(), values - values.detach(), 0)
