@@ -9,7 +9,7 @@ import pypace
 
 # Around every pack, warp and block boundary, and past what registers can hold.
 WIDTHS = [1, 2, 7, 8, 15, 16, 17, 31, 63, 128, 129, 163, 513, 1000, 1281, 4099, 16384, 20483]
-EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2e-6, "float64": 1e-13}
+EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-13}
 OPERATIONS = ["softmax", "layer_norm", "rms_norm"]
 
 

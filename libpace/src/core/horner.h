@@ -86,14 +86,15 @@ PACE_HD T leading_zero(T t, int padding) {
   return bit_cast<T>(sign ^ (bits_of(t) & (padding % 2 ? 0 : sign)));
 }
 
-template <class Table, class Step, class T, int N>
+// kWords is the count of words if that is known at compile time.
+template <int kWords = 0, class Table, class Step, class T, int N>
 PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const T (&t)[N],
                     T (&y)[N]) {
   const int degree = derivative_degree(table.degree, table.order);
-  const int words = Word<T>::count_for(degree);
+  const int words = kWords ? kWords : Word<T>::count_for(degree);
   PACE_EACH(e, N) y[e] = leading_zero(t[e], Word<T>::padding_for(degree));
   int index = 0;
-  PACE_NO_UNROLL
+  PACE_UNROLL_BY(kWords ? kWords : 1)
   do {
     Slots<T, N> slots;
     table.fetch(piece, index, slots);

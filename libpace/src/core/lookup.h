@@ -110,9 +110,9 @@ PACE_HD void probe(const T* thresholds, int probes, const BucketEntry (&entry)[N
 }
 
 // Each key reads its bucket, then bisects only as deep as that bucket needs.
-template <class T, int N>
-PACE_HD void search_buckets(const BucketMap<T>& map, const BucketEntry* entries,
-                            const T* thresholds, const T (&key)[N], int (&piece)[N]) {
+template <class T, class Entries, int N>
+PACE_HD void search_buckets(const BucketMap<T>& map, Entries entries, const T* thresholds,
+                            const T (&key)[N], int (&piece)[N]) {
   map.buckets(key, piece);
   BucketEntry entry[N], deepest{0};
   PACE_EACH(e, N) {

@@ -25,6 +25,12 @@ struct PlanLayout {
   uint32_t thresholds_offset, origins_offset, words_offset, answers_offset;
 };
 
+// Tables whose bucket entries a GPU may copy for every lane, so that there should be few of them.
+template <class T>
+PACE_HD bool has_lane_entries(int pieces, int degree) {
+  return sizeof(T) == 4 && pieces <= 256 && Word<T>::count_for(degree) >= 4;
+}
+
 template <class T>
 PACE_HD PlanLayout plan_layout(const pace_table& table) {
   const int pieces = int(table.pieces);
@@ -34,6 +40,8 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   layout.degree = table.degree;
   // More buckets save probes, but a large index crowds the coefficients out of shared memory.
   layout.buckets = larger(clamp(8 * pieces, 32, 8192), 2 * pieces);
+  if (has_lane_entries<T>(table.pieces, table.degree))
+    layout.buckets = smaller(layout.buckets, 1024);
   layout.thresholds = 1 << bit_width(pieces - 1);
   layout.thresholds_offset = sizeof(PlanHeader<T>) + bytes(layout.buckets, sizeof(BucketEntry));
   layout.origins_offset = layout.thresholds_offset + bytes(layout.thresholds, sizeof(T));
@@ -128,6 +136,7 @@ struct PlannedTable : IndexedTable<T> {
 };
 
 // A plan's index with a copy of the derivative's words, arranged for whoever reads them.
+// On a GPU they are in shared memory.
 template <class T>
 struct ArrangedTable : IndexedTable<T> {
   static constexpr bool kMayBeNarrow = false;
@@ -143,9 +152,9 @@ struct ArrangedTable : IndexedTable<T> {
 
   template <int N>
   PACE_HD void fetch(const int (&piece)[N], int index, Slots<T, N>& slots) const {
+    const char* column = kept(words + index * word_bytes);
     PACE_EACH(e, N) {
-      const char* row = words + piece[e] * piece_bytes;
-      put_word<T, N>(*reinterpret_cast<const Word<T>*>(row + index * word_bytes), e, slots);
+      put_word<T, N>(*reinterpret_cast<const Word<T>*>(column + piece[e] * piece_bytes), e, slots);
     }
   }
 };

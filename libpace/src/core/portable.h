@@ -15,11 +15,13 @@
 
 #ifdef __CUDA_ARCH__
 #define PACE_UNROLL _Pragma("unroll")
-#define PACE_NO_UNROLL _Pragma("unroll 1")
+#define PACE_PRAGMA(text) _Pragma(#text)
+#define PACE_UNROLL_BY(count) PACE_PRAGMA(unroll(count))
 #else
 #define PACE_UNROLL
-#define PACE_NO_UNROLL
+#define PACE_UNROLL_BY(count)
 #endif
+#define PACE_NO_UNROLL PACE_UNROLL_BY(1)
 
 // The core works on batches of N elements: registers on a GPU, SIMD lanes on a CPU.
 #define PACE_EACH(e, N) \
@@ -60,6 +62,19 @@ PACE_HD constexpr T ceil_div(T a, T b) {
 template <class T>
 PACE_HD constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
+}
+
+// On a GPU, hides where an address in shared memory came from. Short of registers, the compiler
+// would otherwise work it out again at every use.
+template <class Element>
+PACE_HD Element* kept(Element* shared) {
+#ifdef __CUDA_ARCH__
+  uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("" : "+r"(address));
+  return static_cast<Element*>(__cvta_shared_to_generic(address));
+#else
+  return shared;
+#endif
 }
 
 // The bits needed to write `value`; 0 for 0.

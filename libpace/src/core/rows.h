@@ -85,20 +85,18 @@ class SoftmaxExp {
     pieces_.order = 0;
   }
 
+  // The results come in this unit.
+  PACE_HD T unit() const { return reduced_ ? power_of_two<T>(-kLift) : T(1); }
+
   // Whatever is computed for a difference below the cutoff is discarded.
   template <int N>
   PACE_HD void operator()(T greatest, T (&values)[N]) const {
     T difference[N], t[N];
     PACE_EACH(e, N) t[e] = difference[e] = values[e] - greatest;
     if (reduced_) {
-      // The first product is exact and normal, so the result is rounded once.
-      constexpr int kLift = Ieee<T>::kBias / 2;
       PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
       evaluate<Infinities::kIgnored>(pieces_, t, values);
-      PACE_EACH(e, N) {
-        const T lifted = values[e] * power_of_two<T>(reduce_exp(difference[e]).exponent + kLift);
-        values[e] = lifted * power_of_two<T>(-kLift);
-      }
+      PACE_EACH(e, N) values[e] *= power_of_two<T>(reduce_exp(difference[e]).exponent + kLift);
     } else {
       evaluate<Infinities::kIgnored>(pieces_, t, values);
     }
@@ -106,16 +104,19 @@ class SoftmaxExp {
   }
 
  private:
+  // Keeps the power of two a normal number, so that one product applies it.
+  static constexpr int kLift = Ieee<T>::kBias / 2;
+
   Table pieces_;
   bool reduced_;
   T cutoff_;
 };
 
 template <class T, class Row, class Exp, class Reciprocal>
-PACE_HD void softmax_row(Row& row, const Exp& exp, const Reciprocal& reciprocal) {
+PACE_HD void softmax_row(Row& row, const Exp& exp, T unit, const Reciprocal& reciprocal) {
   const T greatest = row.fold(Greatest<T>{});
   auto&& weights = row.mapped([&](auto& values) { exp(greatest, values); });
-  const T scale = reciprocal(weights.fold(Sum<T>{}));
+  const T scale = reciprocal(weights.fold(Sum<T>{}) * unit) * unit;
   weights.write([&](T weight) { return weight * scale; }, nullptr);
 }
 

@@ -148,7 +148,8 @@ void softmax_in(const pace_table& exp_table, const pace_table& reciprocal_table,
     narrow ? weigh_narrow(narrow_exp, greatest, values) : wide_exp(greatest, values);
   };
   for_each_row<T>(geometry, line, nullptr, [&](BufferedRow<T>& row) {
-    softmax_row<T>(row, exp, [&](T sum) { return evaluate_scalar(reciprocal, sum); });
+    softmax_row<T>(row, exp, wide_exp.unit(),
+                   [&](T sum) { return evaluate_scalar(reciprocal, sum); });
   });
 }
 

@@ -22,20 +22,21 @@ PACE_DEVICE void narrow_gated(T (&y)[N], const Pack (&gate)[K], pace_dtype dtype
 template <class S, class T>
 constexpr int kBatchPacks = 2 * sizeof(S) / sizeof(T);
 
-// Looks up and evaluates, with the table in shared memory.
-template <class S, class T, bool kSpecialisePlain = false>
+// Looks up and evaluates, with the table in shared memory as `Staged` lays it out.
+template <class S, class T, class Staged = Staging<T>, bool kSpecialisePlain = false>
 struct TableEngine {
   using Stored = S;
-  using Source = Staging<T>;
+  using Source = Staged;
+  using Table = typename Staged::Table;
   static constexpr int kPacks = kBatchPacks<S, T>;
 
-  ArrangedTable<T> table;
+  Table table;
   pace_dtype dtype;
 
   // Most tables have no rules around their polynomials, and can get a loop with no trace of them.
   template <class Loop>
   PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
-    ArrangedTable<T> table = staged_table(source);
+    Table table = staged_table(source);
     if constexpr (kSpecialisePlain) {
       if (table.switches.mode == Mode::kExtend && !table.switches.hardware) {
         table.switches = {Mode::kExtend, table.switches.has_origins, false};

@@ -14,34 +14,38 @@ struct Sums {
   PACE_DEVICE double* slot(int64_t index) const { return data + index % slots * size; }
 };
 
-// Adds a word to one in shared memory, which has no floating-point atomics of its own: one wide
-// compare-and-swap is far cheaper than one for each slot.
+// Adds a word to one in shared memory, on those lanes of the warp that are `adding`. That memory
+// has no floating-point atomics, and one wide compare-and-swap is far cheaper than one for each
+// slot.
 template <class T>
-PACE_DEVICE void add_atomically(Word<T>* target, const Word<T>& term) {
+PACE_DEVICE void add_atomically(bool adding, Word<T>* target, const Word<T>& term) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12030
   struct Halves {
     uint64_t low, high;
   };
   Word<T> seen = *target;
-  while (true) {
+  do {
     Word<T> sum;
     PACE_EACH(s, Word<T>::kSlots) sum.slot[s] = seen.slot[s] + term.slot[s];
     const auto expected = bit_cast<Halves>(seen), wanted = bit_cast<Halves>(sum);
-    Halves found;
-    asm volatile(
-        "{ .reg .b128 expected, wanted, found;"
-        "mov.b128 expected, {%2, %3}; mov.b128 wanted, {%4, %5};"
-        "atom.shared.cta.cas.b128 found, [%6], expected, wanted;"
-        "mov.b128 {%0, %1}, found; }"
-        : "=l"(found.low), "=l"(found.high)
-        : "l"(expected.low), "l"(expected.high), "l"(wanted.low), "l"(wanted.high),
-          "r"(uint32_t(__cvta_generic_to_shared(target)))
-        : "memory");
-    if (found.low == expected.low && found.high == expected.high) return;
+    Halves found = expected;
+    if (adding) {
+      asm volatile(
+          "{ .reg .b128 expected, wanted, found;"
+          "mov.b128 expected, {%2, %3}; mov.b128 wanted, {%4, %5};"
+          "atom.shared.cta.cas.b128 found, [%6], expected, wanted;"
+          "mov.b128 {%0, %1}, found; }"
+          : "=l"(found.low), "=l"(found.high)
+          : "l"(expected.low), "l"(expected.high), "l"(wanted.low), "l"(wanted.high),
+            "r"(uint32_t(__cvta_generic_to_shared(target)))
+          : "memory");
+    }
+    adding = (found.low != expected.low) | (found.high != expected.high);
     seen = bit_cast<Word<T>>(found);
-  }
+  } while (__any_sync(kAllLanes, adding));
 #else
-  PACE_EACH(s, Word<T>::kSlots) atomicAdd(&target->slot[s], term.slot[s]);
+  if (adding) PACE_EACH(s, Word<T>::kSlots) atomicAdd(&target->slot[s], term.slot[s]);
+  __syncwarp();
 #endif
 }
 
@@ -91,16 +95,21 @@ struct GradientEngine {
     const int row = SumsLayout<T>::under(slope).words_per_piece() << source.copies_log2;
     differentiate(slope, source.wants_x, x, g, grad_x,
                   [&](int index, const int (&piece)[N], const Slots<T, N>& terms) {
-                    // A lane's elements that share a piece are added up first, which spares smooth
+                    Word<T>* const column = own + (index << source.copies_log2);
+                    // A lane whose elements share a piece adds them up first, which spares smooth
                     // input the contention.
-                    Word<T> run{};
+                    bool one_piece = (~live & ((1 << N) - 1)) == 0;
+                    PACE_EACH(e, N) one_piece &= piece[e] == piece[0];
+                    const bool at_once = __all_sync(kAllLanes, one_piece);
                     PACE_EACH(e, N) {
-                      if (!(live >> e & 1)) continue;
-                      PACE_EACH(s, kSlots) run.slot[s] += terms[s][e];
-                      if (e + 1 < N && live >> (e + 1) & 1 && piece[e] == piece[(e + 1) % N])
-                        continue;
-                      add_atomically(own + (index << source.copies_log2) + piece[e] * row, run);
-                      run = {};
+                      Word<T> word;
+                      PACE_EACH(s, kSlots) word.slot[s] = terms[s][e];
+                      if (e == 0 && at_once) {
+                        for (int other = 1; other < N; ++other)
+                          PACE_EACH(s, kSlots) word.slot[s] += terms[s][other];
+                      }
+                      add_atomically(live >> e & 1, column + piece[e] * row, word);
+                      if (at_once) break;
                     }
                   });
     narrow<S>(grad_x, dtype, packs);

@@ -10,7 +10,7 @@ template <pace_dtype kDtype>
 __global__ void __launch_bounds__(kResidentThreads)
     held_norm_kernel(const __grid_constant__ HeldRows rows,
                      const __grid_constant__ NormPlan<float> plan, const float per_column) {
-  const StagedScale rsqrt{plan.rsqrt};
+  const StagedScale<Mode::kRsqrt> rsqrt{plan.rsqrt};
   RowShare<kDtype, kSlots> share(rows, reinterpret_cast<float*>(shared_memory() + rsqrt.bytes()));
   rsqrt.stage();
   __syncthreads();
@@ -32,8 +32,8 @@ bool launch_held_norm(const Launcher& launcher, const NormPlan<float>& plan, con
     return held_kernel(held_norm_kernel<decltype(known)::value>, kSlots, kResidentThreads);
   };
   return can_be_held(plan.norm.weight, starts.dtype) && can_be_held(plan.norm.bias, starts.dtype) &&
-         launch_held(launcher, starts, line, StagedScale{plan.rsqrt}.bytes(), choose, plan,
-                     1 / float(line.width));
+         launch_held(launcher, starts, line, StagedScale<Mode::kRsqrt>{plan.rsqrt}.bytes(), choose,
+                     plan, 1 / float(line.width));
 }
 
 }  // namespace pace::cuda

@@ -32,7 +32,7 @@ class RowShare {
     const int place = threadIdx.x / rows.group;
     row_ = blockIdx.x * rows.rounds * rows.rows_per_block + place;
     start_ = (ceil_div(rows.width, kSize) - 1 - int(threadIdx.x - place * rows.group)) * kSize;
-    prefetch(row_);
+    if (rows.prefetch) prefetch(row_);
   }
 
   // Calls process(row) on each of this block's rows in turn. All its threads must come here.
@@ -41,9 +41,13 @@ class RowShare {
     PACE_NO_UNROLL
     for (int left = rows_.rounds; left > 0; --left, row_ += rows_.rows_per_block) {
       if (row_ >= rows_.count) row_ = 0, start_ = -1;  // it still takes part in the folds
-      head_ = -uintptr_t(out()) % sizeof(Pack) / sizeof(S);
-      Loaded row{{*this}, {}};
-      load(row.packs);
+      S* const out = global<S>(rows_.out + row_ * rows_.out_step);
+      column_ = start_ + -uintptr_t(out) % sizeof(Pack) / sizeof(S);
+      out_ = kept_global(out + column_);
+      Loaded row{{*this}, {}, 0};
+      const S* const x = global<S>(rows_.x + row_ * rows_.x_step);
+      load(kept_global(x + column_), row.packs);
+      row.leading = x;
       if (left > 1 && rows_.prefetch) prefetch(row_ + rows_.rows_per_block);
       process(row);
     }
@@ -59,9 +63,11 @@ class RowShare {
     PACE_DEVICE float fold(Op op) {
       float total = Op::kIdentity;
       each([&](int k, const Values& values) {
-        const int live = k == 0 ? share.rows_.width - share.start(0) : kSize;
-        PACE_EACH(e, kSize) {
-          if (e < live) total = op.add(total, values[e]);
+        const int live = share.rows_.width - share.start_;
+        if (k > 0 || live >= kSize) {
+          PACE_EACH(e, kSize) total = op.add(total, values[e]);
+        } else {
+          PACE_EACH(e, kSize - 1) total = e < live ? op.add(total, values[e]) : total;
         }
       });
       return share.template across_group<Op>(total);
@@ -79,7 +85,7 @@ class RowShare {
     template <class Visit>
     PACE_DEVICE void each(Visit visit) {
       PACE_EACH(k, kSlots) {
-        if (share.start(k) < 0) continue;
+        if (!share.has(k)) break;
         Values values;
         static_cast<Self*>(this)->read(k, values);
         visit(k, values);
@@ -90,6 +96,8 @@ class RowShare {
   struct Computed : Row<Computed> {
     Values slots[kSlots];
 
+    PACE_DEVICE explicit Computed(RowShare& share) : Row<Computed>{share} {}
+
     PACE_DEVICE void read(int k, Values& values) const {
       PACE_EACH(e, kSize) values[e] = slots[k][e];
     }
@@ -97,6 +105,7 @@ class RowShare {
 
   struct Loaded : Row<Loaded> {
     Pack packs[kSlots];
+    const S* leading;
 
     // Each pass widens again: the compiler would rather keep twice the registers.
     PACE_DEVICE void read(int k, Values& values) {
@@ -106,13 +115,14 @@ class RowShare {
 
     // It is read before the first fold, and so before anyone writes.
     PACE_DEVICE float first() const {
-      return pace::load<float>(reinterpret_cast<const char*>(this->share.x(this->share.row_)),
-                               kDtype);
+      Values values;
+      widen<S>(pack_of<S>({*leading}), kDtype, values);
+      return values[0];
     }
 
     template <class Map>
     PACE_DEVICE Computed mapped(Map map) {
-      Computed result{{this->share}, {}};
+      Computed result(this->share);
       this->each([&](int k, const Values& values) {
         PACE_EACH(half, kSize / 4) {
           float some[4];
@@ -125,17 +135,15 @@ class RowShare {
     }
   };
 
-  PACE_DEVICE const S* x(int row) const { return global<S>(rows_.x + row * rows_.x_step); }
-  PACE_DEVICE S* out() const { return global<S>(rows_.out + row_ * rows_.out_step); }
+  // Pointers below are to where slot 0's pack starts, and other slots lie this far before it.
+  PACE_DEVICE int back(int k) const { return k * rows_.group * kSize; }
+  PACE_DEVICE bool has(int k) const { return start_ >= back(k); }
+  PACE_DEVICE bool is_ragged(int k) const { return k == 0 && column_ + kSize > rows_.width; }
 
-  // Where a slot's pack starts, counted from the head's end; negative if the slot is empty.
-  PACE_DEVICE int start(int k) const { return start_ - k * rows_.group * kSize; }
-  PACE_DEVICE bool is_ragged(int k) const {
-    return k == 0 && head_ + start(0) + kSize > rows_.width;
-  }
-  PACE_DEVICE int column(int k, int e) const {
-    const int column = head_ + start(k) + e;
-    return k == 0 && column >= rows_.width ? column - rows_.width : column;
+  template <class W>
+  PACE_DEVICE W& element(W* slot_zero, int k, int e) const {
+    if (k > 0) return (slot_zero - back(k))[e];
+    return (column_ + e < rows_.width ? slot_zero : slot_zero - rows_.width)[e];
   }
 
   template <class Op>
@@ -165,15 +173,15 @@ class RowShare {
   template <class W>
   PACE_DEVICE Pack gather(const W* vector, int k, int skip = 0) const {
     W elements[kPackSize<W>];
-    PACE_EACH(e, kPackSize<W>) elements[e] = vector[column(k, skip + e)];
+    PACE_EACH(e, kPackSize<W>) elements[e] = element(vector, k, skip + e);
     return pack_of(elements);
   }
 
   template <class W>
   PACE_DEVICE Pack read_pack(const char* data, int k, int skip = 0) const {
-    const W* vector = global<W>(const_cast<char*>(data));
-    if (is_ragged(k) || uintptr_t(vector + head_) % sizeof(Pack)) return gather(vector, k, skip);
-    return *reinterpret_cast<const Pack*>(vector + (head_ + start(k) + skip));
+    const W* vector = global<W>(const_cast<char*>(data)) + column_;
+    if (is_ragged(k) || uintptr_t(vector) % sizeof(Pack)) return gather(vector, k, skip);
+    return *reinterpret_cast<const Pack*>(vector - back(k) + skip);
   }
 
   PACE_DEVICE void read_columns(const Columns& columns, int k, Values& values) const {
@@ -200,47 +208,37 @@ class RowShare {
   }
 
   // All loads are issued before any is waited for.
-  PACE_DEVICE void load(Pack (&packs)[kSlots]) const {
-    const S* row = x(row_);
-    if (uintptr_t(row + head_) % sizeof(Pack)) {
-      PACE_EACH(k, kSlots) packs[k] = start(k) >= 0 ? gather(row, k) : Pack{};
+  PACE_DEVICE void load(const S* x, Pack (&packs)[kSlots]) const {
+    if (uintptr_t(x) % sizeof(Pack)) {
+      PACE_EACH(k, kSlots) packs[k] = has(k) ? gather(x, k) : Pack{};
       return;
     }
-    PACE_EACH(k, kSlots) {
-      packs[k] = start(k) >= 0 && !is_ragged(k) ? read_once(row + (head_ + start(k))) : Pack{};
-    }
-    if (start(0) >= 0 && is_ragged(0)) packs[0] = gather(row, 0);
-  }
-
-  // Leaves the L1 cache to the weights.
-  PACE_DEVICE static Pack read_once(const S* address) {
-    Pack pack;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
-                 : "l"(address));
-    return pack;
+    PACE_EACH(k, kSlots) packs[k] = has(k) && !is_ragged(k) ? read_once(x - back(k)) : Pack{};
+    if (has(0) && is_ragged(0)) packs[0] = gather(x, 0);
   }
 
   PACE_DEVICE void store(int k, const Pack& pack) const {
     if (!is_ragged(k)) {
-      *reinterpret_cast<Pack*>(out() + (head_ + start(k))) = pack;
+      *reinterpret_cast<Pack*>(out_ - back(k)) = pack;
       return;
     }
     PACE_EACH(e, kSize) {
-      if (start(k) + e < rows_.width) out()[column(k, e)] = element_of<S>(pack, e);
+      if (start_ + e < rows_.width) element(out_, 0, e) = element_of<S>(pack, e);
     }
   }
 
   // Keeps memory busy during other work.
   PACE_DEVICE void prefetch(int row) const {
-    PACE_EACH(k, kSlots) {
-      if (row < rows_.count && start(k) >= 0) prefetch_to_l2(x(row) + start(k));
-    }
+    if (start_ + kSize < rows_.width || row >= rows_.count) return;  // one thread asks for all
+    prefetch_to_l2(rows_.x + row * rows_.x_step, rows_.width * sizeof(S));
   }
 
   const HeldRows& rows_;
   float* scratch_;
-  int row_, start_, head_ = 0, turn_ = 0;
+  S* out_;
+  int row_, turn_ = 0;
+  int start_;   // of slot 0's pack, counted from the head's end; negative if there is none
+  int column_;  // the same, counted from the row's start
 };
 
 // A kernel for one dtype, and the most that it can hold.

@@ -15,12 +15,12 @@ constexpr int kMostThreads = kDtype == PACE_FLOAT32 ? kResidentThreads : SM_THRE
 template <pace_dtype kDtype>
 constexpr int kSlots = kDtype == PACE_FLOAT32 ? 5 : SM_SLOTS;
 
-// What a fitted exp is: range-reduced, one word a piece, no origins and no crowded bucket.
+// What a fitted exp is: range-reduced, one word a piece, and no crowded bucket.
 // Knowing that saves a quarter of the instructions, which is what limits 16-bit rows.
 struct ShallowTable : ArrangedTable<float> {
   PACE_DEVICE explicit ShallowTable(const ArrangedTable<float>& table) : ArrangedTable(table) {
     degree = Word<float>::kSlots - 1;
-    switches = {Mode::kExp, false, false};
+    switches = {Mode::kExp, switches.has_origins, false};
     map.knee = 0;
   }
 
@@ -31,7 +31,7 @@ struct ShallowTable : ArrangedTable<float> {
       crowded |= table.entries[bucket].probes() > 1;
     }
     return !__syncthreads_or(crowded) && table.switches.mode == Mode::kExp &&
-           !table.switches.has_origins && table.degree < Word<float>::kSlots && table.map.knee == 0;
+           table.degree < Word<float>::kSlots && table.map.knee == 0;
   }
 
   template <int N>
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMostThreads<kDtype>)
     held_softmax_kernel(const __grid_constant__ HeldRows rows,
                         const __grid_constant__ Staging<float> staging,
                         const __grid_constant__ PlanRef<float> reciprocal_plan) {
-  const StagedScale reciprocal{reciprocal_plan};
+  const StagedScale<Mode::kReciprocal> reciprocal{reciprocal_plan};
   char* const shared = shared_memory() + reciprocal.bytes();
   RowShare<kDtype, kSlots<kDtype>> share(rows, reinterpret_cast<float*>(shared + staging.bytes()));
   reciprocal.stage();
@@ -53,11 +53,11 @@ __global__ void __launch_bounds__(kMostThreads<kDtype>)
   __syncthreads();
   const auto run = [&](auto table) {
     const SoftmaxExp<decltype(table), float> exp(table);
-    share.for_each([&](auto& row) { softmax_row<float>(row, exp, reciprocal); });
+    share.for_each([&](auto& row) { softmax_row<float>(row, exp, exp.unit(), reciprocal); });
   };
   ArrangedTable<float> table = staging.table(shared);
   table.switches.hardware = false;
-  if (kDtype != PACE_FLOAT32 && ShallowTable::describes(table)) return run(ShallowTable(table));
+  if (ShallowTable::describes(table)) return run(ShallowTable(table));
   run(table);
 }
 
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMostThreads<kDtype>)
 
 bool launch_held_softmax(const Launcher& launcher, const SoftmaxPlans<float>& plans,
                          const Elements& starts, const Line& line) {
-  const int scale_bytes = StagedScale{plans.reciprocal}.bytes();
+  const int scale_bytes = StagedScale<Mode::kReciprocal>{plans.reciprocal}.bytes();
   const int64_t data_bytes = starts.space.count * line.width * size_of(starts.dtype);
   const auto staging = Staging<float>::of(launcher.device(), plans.exp, scale_bytes, data_bytes);
   const auto choose = [](auto known) {

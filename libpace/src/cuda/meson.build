@@ -38,6 +38,7 @@ sources += files(
   'held_softmax.cu',
   'packed_double.cu',
   'packed_float.cu',
+  'packed_high_degree.cu',
   'prepare.cu',
   'runtime.cu',
   'scalar.cu',

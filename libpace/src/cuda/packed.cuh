@@ -15,7 +15,9 @@ bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Eleme
   if constexpr (std::is_same_v<S, T> && sizeof(T) == 4) {
     // The one case so short of registers and instruction slots that it pays to specialise.
     if (!part.gate.data) {
-      feed<TableEngine<S, T, true>, false>(launcher, part, staging, staging.bytes(), counters);
+      if (counters && launch_high_degree(launcher, plan, part, counters)) return true;
+      feed<TableEngine<S, T, Staging<T>, true>, false>(launcher, part, staging, staging.bytes(),
+                                                       counters);
       return true;
     }
   }

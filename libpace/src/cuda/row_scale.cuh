@@ -14,20 +14,25 @@ __device__ __noinline__ T row_scale(const PlanRef<T>& plan, T x) {
   return evaluate_one(table, x);
 }
 
-static __device__ __noinline__ float staged_row_scale(int degree, int thresholds, int origins,
-                                                      int words, float x) {
+template <Mode kLikely>
+__device__ __noinline__ float staged_row_scale(int degree, int thresholds, int origins, int words,
+                                               float x) {
   const char* shared = shared_memory();
   PlanLayout layout{};
   layout.degree = degree;
   layout.thresholds_offset = thresholds;
   layout.origins_offset = origins;
-  const ArrangedTable<float> table(IndexedTable<float>(shared, layout, 0),
-                                   reinterpret_cast<const Word<float>*>(shared + words),
-                                   Word<float>::count_for(degree), 1);
+  ArrangedTable<float> table(IndexedTable<float>(shared, layout, 0),
+                             reinterpret_cast<const Word<float>*>(shared + words),
+                             Word<float>::count_for(degree), 1);
+  table.switches.hardware = false;
+  if (table.switches.mode != kLikely) return evaluate_one(table, x);
+  table.switches.mode = kLikely;  // so that the compiler drops the other modes
   return evaluate_one(table, x);
 }
 
 // A plan copied as it is to the start of shared memory.
+template <Mode kLikely>
 struct StagedScale {
   const PlanRef<float>& plan;
 
@@ -36,8 +41,8 @@ struct StagedScale {
 
   PACE_DEVICE float operator()(float x) const {
     const PlanLayout& layout = plan.layout;
-    return staged_row_scale(layout.degree, layout.thresholds_offset, layout.origins_offset,
-                            layout.words_offset, x);
+    return staged_row_scale<kLikely>(layout.degree, layout.thresholds_offset, layout.origins_offset,
+                                     layout.words_offset, x);
   }
 };
 

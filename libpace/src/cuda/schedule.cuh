@@ -26,7 +26,7 @@ inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, u
           tiling.rounds,
           tiling.interleaved,
           tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr,
-          int(knob("COUNTERS", 8)),
+          int(knob("COUNTERS", 32)),
           tiling.units_ahead};
 }
 

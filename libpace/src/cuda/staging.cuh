@@ -12,14 +12,6 @@ PACE_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(shared_packs);
 }
 
-// Hides where a shared address came from, or the compiler works it out again at every use.
-template <class Element>
-PACE_DEVICE Element* kept(Element* shared) {
-  uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("" : "+r"(address));
-  return static_cast<Element*>(__cvta_shared_to_generic(address));
-}
-
 PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {
   const int packs = bytes / sizeof(Pack);
 #pragma unroll 4
@@ -32,6 +24,7 @@ PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {
 // copies, which lie in different banks.
 template <class T>
 struct Staging {
+  using Table = ArrangedTable<T>;
   PlanRef<T> plan;
   int copies_log2;
 
@@ -71,8 +64,8 @@ struct Staging {
   }
 };
 
-template <class T>
-PACE_DEVICE ArrangedTable<T> staged_table(const Staging<T>& staging) {
+template <class Staged>
+PACE_DEVICE typename Staged::Table staged_table(const Staged& staging) {
   staging.stage(shared_memory());
   __syncthreads();
   return staging.table(shared_memory());

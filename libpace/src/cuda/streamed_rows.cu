@@ -102,7 +102,7 @@ struct StreamedRow {
 template <class T>
 PACE_DEVICE void process(StreamedRow<T> row, const SoftmaxPlans<T>& plans, int64_t) {
   const SoftmaxExp<PlannedTable<T>, T> exp{PlannedTable<T>(plans.exp)};
-  softmax_row<T>(row, exp, [&](T sum) { return row_scale(plans.reciprocal, sum); });
+  softmax_row<T>(row, exp, exp.unit(), [&](T sum) { return row_scale(plans.reciprocal, sum); });
 }
 
 template <class T>

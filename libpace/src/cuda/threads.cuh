@@ -24,4 +24,21 @@ PACE_DEVICE Element* global(char* address) {
   return reinterpret_cast<Element*>(address);
 }
 
+// The whole packs within a range, on GPUs that take that as one request.
+PACE_DEVICE void prefetch_to_l2(const char* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int head = -uintptr_t(start) % 16;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head),
+               "r"((bytes - head) & ~15));
+#endif
+}
+
+// As kept(), for global memory.
+template <class Element>
+PACE_DEVICE Element* kept_global(Element* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 }  // namespace pace::cuda

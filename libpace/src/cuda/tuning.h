@@ -100,7 +100,7 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
   }
   const int warps = threads / 32, tiles = ceil_div(units, warps);
   const int resident = device.multiprocessors * (kResidentThreads / threads);
-  const int ahead = knob("PF", 0) * resident * warps / 4;
+  const int ahead = knob("PF", 2) * resident * warps / 8;
   if (has_counters && tiles > resident && knob("TICKETS", 1))
     return {{resident, threads, shared_bytes}, 1, resident, true, ahead};
 

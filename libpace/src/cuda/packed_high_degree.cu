@@ -1,0 +1,150 @@
+// float32 tables of four words a piece or more, on large arrays. Fetching the coefficients nearly
+// fills shared memory's bandwidth here, so each bank conflict shows.
+#include "cuda/engines.cuh"
+#include "cuda/feed.cuh"
+#include "cuda/kernels.cuh"
+
+namespace pace::cuda {
+namespace {
+
+// Few pieces: the words are free of conflicts already. The bucket entries become so too, as 16-bit
+// copies that keep each lane to its own bank.
+struct LaneEntries {
+  const char* own;
+
+  PACE_DEVICE static int offset(int bucket) { return bucket * 64 - (bucket & 1) * 62; }
+  PACE_DEVICE static uint32_t shortened(BucketEntry entry) {
+    return entry.first() | entry.probes() << 8;
+  }
+
+  PACE_DEVICE BucketEntry operator[](int bucket) const {
+    return {__byte_perm(*reinterpret_cast<const uint16_t*>(own + offset(bucket)), 0, 0x1440)};
+  }
+};
+
+struct LaneStaging {
+  struct Table : ArrangedTable<float> {
+    LaneEntries lane_entries;
+
+    template <int N>
+    PACE_DEVICE void find(const float (&key)[N], int (&piece)[N]) const {
+      search_buckets(map, lane_entries, thresholds, key, piece);
+    }
+  };
+
+  Staging<float> base;
+
+  PACE_HD int bytes() const { return base.bytes() + base.plan.layout.buckets * kWarp * 2; }
+
+  PACE_DEVICE void stage(char* shared) const {
+    base.stage(shared);
+    const auto* entries =
+        reinterpret_cast<const BucketEntry*>(base.plan.bytes + sizeof(PlanHeader<float>));
+    auto* copies = reinterpret_cast<Pack*>(shared + base.bytes());
+    constexpr int kPacksPerPair = kWarp / 4;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < base.plan.layout.buckets / 2 * kPacksPerPair; i += blockDim.x) {
+      const BucketEntry* pair = entries + i / kPacksPerPair * 2;
+      const uint32_t both = LaneEntries::shortened(pair[0]) | LaneEntries::shortened(pair[1]) << 16;
+      copies[i] = {{both, both, both, both}};
+    }
+  }
+
+  PACE_DEVICE Table table(const char* shared) const {
+    return {base.table(shared), {kept(shared + base.bytes() + threadIdx.x % kWarp * 4)}};
+  }
+};
+
+// Many pieces of exactly four words, with room for two copies at most. Neighbouring lanes read
+// their pieces' words in different orders, and so from different banks, and sort them afterwards.
+constexpr int kWords = 4;
+
+struct RotatedTable : ArrangedTable<float> {};
+
+// One element's words, in registers.
+struct HeldWords {
+  int degree, order;
+  Word<float> words[kWords];
+
+  // Swaps the words whose indices differ in `bit`.
+  PACE_DEVICE void swap_if(bool wanted, int bit) {
+    PACE_EACH(w, kWords) {
+      if (w & bit) continue;
+      PACE_EACH(s, 4) {
+        const float low = words[w].slot[s], high = words[w | bit].slot[s];
+        words[w].slot[s] = wanted ? high : low;
+        words[w | bit].slot[s] = wanted ? low : high;
+      }
+    }
+  }
+
+  PACE_DEVICE void fetch(const int (&)[1], int index, Slots<float, 1>& slots) const {
+    put_word<float, 1>(words[index], 0, slots);
+  }
+};
+
+// The evaluator finds this in place of the general one.
+template <int N>
+PACE_DEVICE void horner(const RotatedTable& table, FusedStep step, const int (&piece)[N],
+                        const float (&t)[N], float (&y)[N]) {
+  const int turn = threadIdx.x % kWords;
+  PACE_EACH(e, N) {
+    HeldWords held{derivative_degree(table.degree, table.order), 0, {}};
+    const auto* row =
+        reinterpret_cast<const Word<float>*>(table.words + piece[e] * table.piece_bytes);
+    PACE_EACH(w, kWords) held.words[w] = row[w ^ turn];
+    held.swap_if(turn & 1, 1);
+    held.swap_if(turn & 2, 2);
+    float value[1];
+    pace::horner<kWords>(held, step, {0}, {t[e]}, value);
+    y[e] = value[0];
+  }
+}
+
+// The index, then the words as [piece][copy][word].
+struct RotatedStaging {
+  using Table = RotatedTable;
+  Staging<float> base;
+
+  PACE_HD int bytes() const { return base.bytes(); }
+
+  PACE_DEVICE void stage(char* shared) const {
+    const PlanRef<float>& plan = base.plan;
+    auto* words = reinterpret_cast<Word<float>*>(shared + plan.layout.words_offset);
+    stage_bytes(shared, plan.bytes, plan.layout.words_offset);
+    for (int i = threadIdx.x; i < base.word_bytes() / sizeof(Word<float>); i += blockDim.x) {
+      words[i] = plan.word(i / kWords >> base.copies_log2, i % kWords);
+    }
+  }
+
+  PACE_DEVICE Table table(const char* shared) const {
+    const PlanRef<float>& plan = base.plan;
+    const auto* words = reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset);
+    const int copies = 1 << base.copies_log2, copy = threadIdx.x / kWords % copies;
+    return {{IndexedTable<float>(kept(shared), plan.layout, plan.order),
+             kept(words + copy * kWords), copies * kWords, 1}};
+  }
+};
+
+template <class Staged>
+bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Elements& part,
+                       void* counters) {
+  if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
+  feed<TableEngine<float, float, Staged>, false>(launcher, part, staged, staged.bytes(), counters);
+  return true;
+}
+
+}  // namespace
+
+bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
+                        void* counters) {
+  auto base = Staging<float>::of(launcher.device(), plan, 0, part.space.count * sizeof(float));
+  if (has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) && knob("LANE", 1)) {
+    return launch_if_it_fits(launcher, LaneStaging{base}, part, counters);
+  }
+  if (plan.words_per_piece() != kWords || base.copies_log2 == 3 || !knob("ROT", 1)) return false;
+  base.copies_log2 = smaller(base.copies_log2, 1);
+  return launch_if_it_fits(launcher, RotatedStaging{base}, part, counters);
+}
+
+}  // namespace pace::cuda
