@@ -39,7 +39,7 @@ def test_a_call_takes_its_result_and_a_bounded_workspace(rng, way, dtype):
     library = libraries.get("cupy")
     function = evaluator(way, library, *random_table(rng, 256, 3))
     extra = []
-    for count in (2**23, 2**25):
+    for count in (2**24, 2**26):
         x = library.cupy.zeros(2 * count, dtype)[::2]
         function(x)
         pool = library.cupy.cuda.MemoryPool()

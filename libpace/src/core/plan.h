@@ -28,7 +28,7 @@ struct PlanLayout {
 // Tables whose bucket entries a GPU may copy for every lane, so that there should be few of them.
 template <class T>
 PACE_HD bool has_lane_entries(int pieces, int degree) {
-  return sizeof(T) == 4 && pieces <= 256 && Word<T>::count_for(degree) >= 4;
+  return sizeof(T) == 4 && pieces <= 256 && Word<T>::count_for(degree) == 4;
 }
 
 template <class T>

@@ -31,6 +31,7 @@ template <class T>
 struct Rules {
   Switches switches;
   Bounds<T> bounds;
+  bool points_are_good;
 };
 
 // With bad points everything is outside and so NaN.
@@ -38,7 +39,8 @@ template <class T>
 PACE_HD Rules<T> make_rules(const pace_table& table, pace_dtype x_dtype, bool points_are_good) {
   Rules<T> rules{
       {mode_of(table), table.origins != nullptr, table.arithmetic == PACE_ARITHMETIC_PACE},
-      make_bounds<T>(table, point_of(table, 0), point_of(table, int(table.pieces)), x_dtype)};
+      make_bounds<T>(table, point_of(table, 0), point_of(table, int(table.pieces)), x_dtype),
+      points_are_good};
   if (!points_are_good) {
     rules.switches.mode = Mode::kNan;
     rules.bounds.lowest = kInfinity<T>;

@@ -28,7 +28,7 @@ size_t plan_room(const pace_table& table, pace_dtype x_dtype) {
 
 // The ticket counters follow.
 size_t evaluation_bytes(const pace_table& table, pace_dtype x_dtype, int64_t count) {
-  return plan_room(table, x_dtype) + (count < PACE_SMALL_COUNT ? 0 : kCounterBytes);
+  return plan_room(table, x_dtype) + (table.plan && count < PACE_SMALL_COUNT ? 0 : kCounterBytes);
 }
 
 bool reads_raw_table(const pace_table& table, int64_t count, const pace_context& context) {
@@ -176,8 +176,7 @@ class Cuda final : public GpuBackend {
   int device_count() const override { return cuda::device_count(); }
 
   std::string device_name(int device) const override {
-    PACE_REQUIRE(device >= 0 && device < device_count(), "there is no GPU %d: %d found", device,
-                 device_count());
+    require_device(device);
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, device), "describing the GPU");
     return properties.name;

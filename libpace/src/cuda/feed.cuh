@@ -17,12 +17,14 @@ __global__ void __launch_bounds__(kResidentThreads)
   Unit(space, turns.unit).prefetch(has_gate);  // while the table is being staged
   Engine::run(source, dtype, [&](const Engine& engine) {
     PACE_NO_UNROLL
-    for (; !turns.is_done(); turns.advance()) {
+    while (!turns.is_done()) {
       const Unit unit(space, turns.unit);
       typename Unit::Packs packs, gate = {};
-      turns.reserve();
-      if (schedule.ahead) Unit(space, turns.unit + schedule.ahead).prefetch(has_gate);
-      unit.load(packs, has_gate, gate);
+      turns.advance([&] {
+        if (schedule.ahead > 0) Unit(space, turns.unit + schedule.ahead).prefetch(has_gate);
+        unit.load(packs, has_gate, gate);
+      });
+      if (schedule.ahead < 0 && !turns.is_done()) Unit(space, turns.unit).prefetch(has_gate);
       engine(packs, has_gate, gate, unit);
       if (!kMayGate || space.out.data) unit.store(packs);
     }

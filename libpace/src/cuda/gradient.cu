@@ -49,7 +49,7 @@ PACE_DEVICE void add_atomically(bool adding, Word<T>* target, const Word<T>& ter
 #endif
 }
 
-// Sums in shared memory as [word][copy], the lane choosing the copy.
+// Sums in shared memory as [word][copy], the thread choosing the copy.
 template <class S, class T>
 struct GradientEngine {
   using Stored = S;
@@ -63,7 +63,7 @@ struct GradientEngine {
 
   const Source& source;
   ArrangedTable<T> slope;
-  Word<T>* own;  // this lane's copy of the sums
+  Word<T>* own;  // this thread's copy of the sums
   pace_dtype dtype;
 
   template <class Loop>
@@ -75,12 +75,17 @@ struct GradientEngine {
                         kept(partial + (threadIdx.x & (copies - 1))), dtype});
     __syncthreads();
     double* slot = source.sums.slot(blockIdx.x);
-    for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    // Up to a warp's lanes share the copies of each sum.
+    const int lanes = clamp(copies / 8, 1, kWarp), lane = threadIdx.x % lanes;
+    for (int i = threadIdx.x / lanes; i < round_up(size, kWarp); i += blockDim.x / lanes) {
       const int word = i / kSlots;
       T total = 0;
-      for (int copy = 0; copy < copies; ++copy)
-        total += partial[word * copies + ((copy + word) & (copies - 1))].slot[i % kSlots];
-      if (total != 0) atomicAdd(slot + i, double(total));
+      for (int copy = lane; copy < copies && i < size; copy += lanes) {
+        total += partial[word * copies + ((copy + word * lanes) & (copies - 1))].slot[i % kSlots];
+      }
+      for (int reach = 1; reach < lanes; reach *= 2)
+        total += __shfl_xor_sync(kAllLanes, total, reach);
+      if (lane == 0 && total != 0) atomicAdd(slot + i, double(total));
     }
   }
 
@@ -196,7 +201,7 @@ __global__ void planned_gradient_kernel(const PlanRef<T> plan,
 // A warp for each coefficient.
 template <class T>
 __global__ void total_kernel(const Sums sums, const SumsLayout<T> layout, const int coeffs,
-                             const CoeffArray result) {
+                             const Rules<T>* rules, const CoeffArray result) {
   const int lane = threadIdx.x % kWarp;
   const auto total_of = [&](int i) {
     double total = 0;
@@ -209,7 +214,7 @@ __global__ void total_kernel(const Sums sums, const SumsLayout<T> layout, const 
   for (int i = thread_in_grid() / kWarp; i < coeffs; i += threads_in_grid() / kWarp) {
     const int piece = i / (layout.degree + 1), k = i % (layout.degree + 1);
     const double gradient = layout.gradient(piece, k, total_of);
-    if (lane == 0) result.put(piece, k, gradient);
+    if (lane == 0) result.put(piece, k, rules->points_are_good ? gradient : kNan<double>);
   }
 }
 
@@ -233,7 +238,8 @@ void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Ge
   });
   const int coeffs = slope.layout.pieces * (layout.degree + 1);
   launcher.launch(total_kernel<T>, scalar_grid(launcher.device(), int64_t(coeffs) * kWarp), sums,
-                  layout, coeffs, result);
+                  layout, coeffs, &reinterpret_cast<const PlanHeader<T>*>(slope.bytes)->rules,
+                  result);
 }
 
 template void launch_gradient(const Launcher&, const PlanRef<float>&, const Geometry&,

@@ -227,10 +227,12 @@ class RowShare {
     }
   }
 
-  // Keeps memory busy during other work.
+  // Keeps memory busy during other work. One thread asks for the whole block.
   PACE_DEVICE void prefetch(int row) const {
-    if (start_ + kSize < rows_.width || row >= rows_.count) return;  // one thread asks for all
-    prefetch_to_l2(rows_.x + row * rows_.x_step, rows_.width * sizeof(S));
+    const int bytes = rows_.width * sizeof(S);
+    if (threadIdx.x > 0 || row >= rows_.count) return;
+    const int run = rows_.x_step == bytes ? smaller(rows_.rows_per_block, rows_.count - row) : 1;
+    prefetch_to_l2(rows_.x + row * rows_.x_step, run * bytes);
   }
 
   const HeldRows& rows_;

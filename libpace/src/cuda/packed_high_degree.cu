@@ -1,11 +1,25 @@
-// float32 tables of four words a piece or more, on large arrays. Fetching the coefficients nearly
-// fills shared memory's bandwidth here, so each bank conflict shows.
+// float32 tables of degree 12 to 15, which is four words a piece, on large arrays. Fetching the
+// coefficients nearly fills shared memory's bandwidth here, so each bank conflict shows.
 #include "cuda/engines.cuh"
 #include "cuda/feed.cuh"
 #include "cuda/kernels.cuh"
 
 namespace pace::cuda {
 namespace {
+
+constexpr int kWords = 4;
+
+// Stages the index, then at each place i word number source(i), counting piece by piece.
+template <class Source>
+PACE_DEVICE void stage_rows(const Staging<float>& base, char* shared, Source source) {
+  const PlanRef<float>& plan = base.plan;
+  auto* words = reinterpret_cast<Word<float>*>(shared + plan.layout.words_offset);
+  stage_bytes(shared, plan.bytes, plan.layout.words_offset);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < base.word_bytes() / sizeof(Word<float>); i += blockDim.x) {
+    words[i] = plan.stored_words()[source(i)];
+  }
+}
 
 // Few pieces: the words are free of conflicts already. The bucket entries become so too, as 16-bit
 // copies that keep each lane to its own bank.
@@ -22,22 +36,42 @@ struct LaneEntries {
   }
 };
 
-struct LaneStaging {
-  struct Table : ArrangedTable<float> {
-    LaneEntries lane_entries;
+constexpr int kWordCopies = 8;
 
-    template <int N>
-    PACE_DEVICE void find(const float (&key)[N], int (&piece)[N]) const {
-      search_buckets(map, lane_entries, thresholds, key, piece);
+struct LaneTable : ArrangedTable<float> {
+  LaneEntries lane_entries;
+
+  template <int N>
+  PACE_DEVICE void find(const float (&key)[N], int (&piece)[N]) const {
+    search_buckets(map, lane_entries, thresholds, key, piece);
+  }
+
+  template <int N>
+  PACE_DEVICE void fetch(const int (&piece)[N], int index, Slots<float, N>& slots) const {
+    PACE_EACH(e, N) {
+      put_word<float, N>(
+          reinterpret_cast<const Word<float>*>(words)[(piece[e] * kWords + index) * kWordCopies], e,
+          slots);
     }
-  };
+  }
+};
 
+// The evaluator finds these in place of the general one.
+template <int N>
+PACE_DEVICE void horner(const LaneTable& table, FusedStep step, const int (&piece)[N],
+                        const float (&t)[N], float (&y)[N]) {
+  pace::horner<kWords>(table, step, piece, t, y);
+}
+
+// The index, the words as [piece][word][copy], then the entries' copies.
+struct LaneStaging {
+  using Table = LaneTable;
   Staging<float> base;
 
   PACE_HD int bytes() const { return base.bytes() + base.plan.layout.buckets * kWarp * 2; }
 
   PACE_DEVICE void stage(char* shared) const {
-    base.stage(shared);
+    stage_rows(base, shared, [](int i) { return i / kWordCopies; });
     const auto* entries =
         reinterpret_cast<const BucketEntry*>(base.plan.bytes + sizeof(PlanHeader<float>));
     auto* copies = reinterpret_cast<Pack*>(shared + base.bytes());
@@ -55,9 +89,8 @@ struct LaneStaging {
   }
 };
 
-// Many pieces of exactly four words, with room for two copies at most. Neighbouring lanes read
+// Many pieces, with room for two copies at most. Neighbouring lanes read
 // their pieces' words in different orders, and so from different banks, and sort them afterwards.
-constexpr int kWords = 4;
 
 struct RotatedTable : ArrangedTable<float> {};
 
@@ -83,7 +116,6 @@ struct HeldWords {
   }
 };
 
-// The evaluator finds this in place of the general one.
 template <int N>
 PACE_DEVICE void horner(const RotatedTable& table, FusedStep step, const int (&piece)[N],
                         const float (&t)[N], float (&y)[N]) {
@@ -109,12 +141,8 @@ struct RotatedStaging {
   PACE_HD int bytes() const { return base.bytes(); }
 
   PACE_DEVICE void stage(char* shared) const {
-    const PlanRef<float>& plan = base.plan;
-    auto* words = reinterpret_cast<Word<float>*>(shared + plan.layout.words_offset);
-    stage_bytes(shared, plan.bytes, plan.layout.words_offset);
-    for (int i = threadIdx.x; i < base.word_bytes() / sizeof(Word<float>); i += blockDim.x) {
-      words[i] = plan.word(i / kWords >> base.copies_log2, i % kWords);
-    }
+    stage_rows(base, shared,
+               [&](int i) { return (i / kWords >> base.copies_log2) * kWords + i % kWords; });
   }
 
   PACE_DEVICE Table table(const char* shared) const {
@@ -130,7 +158,8 @@ template <class Staged>
 bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Elements& part,
                        void* counters) {
   if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
-  feed<TableEngine<float, float, Staged>, false>(launcher, part, staged, staged.bytes(), counters);
+  feed<TableEngine<float, float, Staged, std::is_same_v<Staged, LaneStaging>>, false>(
+      launcher, part, staged, staged.bytes(), counters);
   return true;
 }
 
@@ -138,11 +167,13 @@ bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Ele
 
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
                         void* counters) {
+  if (plan.order > 0 || plan.words_per_piece() != kWords) return false;
   auto base = Staging<float>::of(launcher.device(), plan, 0, part.space.count * sizeof(float));
-  if (has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) && knob("LANE", 1)) {
-    return launch_if_it_fits(launcher, LaneStaging{base}, part, counters);
+  if (1 << base.copies_log2 == kWordCopies) {
+    return has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) && knob("LANE", 1) &&
+           launch_if_it_fits(launcher, LaneStaging{base}, part, counters);
   }
-  if (plan.words_per_piece() != kWords || base.copies_log2 == 3 || !knob("ROT", 1)) return false;
+  if (plan.layout.pieces <= kWordCopies) return false;
   base.copies_log2 = smaller(base.copies_log2, 1);
   return launch_if_it_fits(launcher, RotatedStaging{base}, part, counters);
 }

@@ -70,12 +70,14 @@ void check(cudaError_t result, const char* doing) {
 
 int device_count() { return int(devices().size()); }
 
+void require_device(int ordinal) {
+  PACE_REQUIRE(ordinal >= 0, "the device is %d; expected 0 or more", ordinal);
+  if (ordinal >= device_count())
+    fail(PACE_ERROR_UNAVAILABLE, "there is no GPU %d: %d found", ordinal, device_count());
+}
+
 Launcher::Launcher(const pace_context& context) : stream_(cudaStream_t(context.stream)) {
-  PACE_REQUIRE(context.device >= 0, "the context's device is %d; expected 0 or more",
-               context.device);
-  if (context.device >= device_count()) {
-    fail(PACE_ERROR_UNAVAILABLE, "there is no GPU %d: %d found", context.device, device_count());
-  }
+  require_device(context.device);
   device_ = &devices()[context.device];
   driver_contexts().get(&previous_context_);
   int current = -1;

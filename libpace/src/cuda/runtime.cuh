@@ -10,6 +10,7 @@ namespace pace::cuda {
 
 void check(cudaError_t result, const char* doing);
 int device_count();
+void require_device(int ordinal);
 
 // Makes a call's device current for as long as it lives, and launches on the call's stream.
 class Launcher {

@@ -14,7 +14,7 @@ struct Schedule {
   uint32_t units;
   int rounds, interleaved;
   uint32_t* counters;  // null: each warp takes `rounds` fixed units
-  int counter_count;
+
   int ahead;
 };
 
@@ -22,11 +22,9 @@ struct Schedule {
 inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t units,
                                void* counters) {
   if (tiling.tickets) launcher.clear(counters, kCounterBytes);
-  return {units,
-          tiling.rounds,
-          tiling.interleaved,
+  return {units, tiling.rounds, tiling.interleaved,
           tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr,
-          int(knob("COUNTERS", 32)),
+
           tiling.units_ahead};
 }
 
@@ -36,26 +34,26 @@ class Turns {
   // Runs of `interleaved` blocks take their rounds side by side.
   PACE_DEVICE explicit Turns(const Schedule& schedule) : schedule_(schedule) {
     const uint32_t place = blockIdx.x % schedule.interleaved;
-    unit = ((blockIdx.x - place) * schedule.rounds + place) * warps() + threadIdx.x / kWarp;
+    // The shuffle tells the compiler that the lanes agree, which frees their registers.
+    const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+    unit = ((blockIdx.x - place) * schedule.rounds + place) * warps() + warp;
     end_ = schedule.counters ? schedule.units
                              : smaller(schedule.units, unit + schedule.rounds * stride());
   }
 
   PACE_DEVICE bool is_done() const { return unit >= end_; }
 
-  // Asks for the next unit early, so that the answer has come by the time of advance().
-  PACE_DEVICE void reserve() {
+  // Moves on to the next unit, and calls meanwhile() while the ticket is on its way. A warp keeps
+  // to the units of one counter: those with the same remainder as its first.
+  template <class Meanwhile>
+  PACE_DEVICE void advance(Meanwhile meanwhile) {
+    const uint32_t counter = unit % kCounters;
+    uint32_t ticket = 0;
     if (schedule_.counters && threadIdx.x % kWarp == 0) {
-      ticket_ = atomicAdd(
-          schedule_.counters + (unit & (schedule_.counter_count - 1)) * (kCounterSpacing / 4), 1);
+      ticket = atomicAdd(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)), 1);
     }
-  }
-
-  // A warp keeps to the units of one counter: those with the same remainder as its first.
-  PACE_DEVICE void advance() {
-    if (schedule_.counters)
-      unit = __shfl_sync(kAllLanes, ticket_, 0) * schedule_.counter_count +
-             (unit & (schedule_.counter_count - 1));
+    meanwhile();
+    if (schedule_.counters) unit = __shfl_sync(kAllLanes, ticket, 0) * kCounters + counter;
     unit += stride();
   }
 
@@ -66,7 +64,7 @@ class Turns {
   PACE_DEVICE uint32_t stride() const { return schedule_.interleaved * warps(); }
 
   const Schedule& schedule_;
-  uint32_t end_, ticket_ = 0;
+  uint32_t end_;
 };
 
 }  // namespace pace::cuda

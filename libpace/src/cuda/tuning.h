@@ -59,12 +59,13 @@ inline int word_copies_log2(const Device& device, int pieces, int other_bytes, i
   return log2;
 }
 
-// log2 of the copies of the coefficient sums in shared memory: one a lane, if there is room.
+// log2 of the copies of the coefficient sums in shared memory: as many as fit, to spare them
+// contention.
 inline int sum_copies_log2(const Device& device, int table_bytes, int copy_bytes,
                            int64_t data_bytes) {
   const int64_t room = smaller<int64_t>(comfortable_shared_bytes(device) - table_bytes,
                                         data_bytes / device.multiprocessors);
-  int log2 = knob("SUMS", 5);
+  int log2 = knob("SUMS", 10);
   while (log2 > 0 && int64_t(copy_bytes) << log2 > room) --log2;
   return log2;
 }
@@ -81,7 +82,7 @@ inline int sum_slots(const Device& device, int coeffs, int64_t count, bool deter
 }
 
 // Ticket counters lie far enough apart to be served by different slices of the L2 cache.
-constexpr int kCounterSpacing = 256, kCounterBytes = 32 * kCounterSpacing;
+constexpr int kCounters = 8, kCounterSpacing = 256, kCounterBytes = kCounters * kCounterSpacing;
 
 // A block stages its table once, then each warp takes `rounds` units, or draws tickets for them.
 struct Tiling {
@@ -99,8 +100,9 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
     threads *= 2;
   }
   const int warps = threads / 32, tiles = ceil_div(units, warps);
-  const int resident = device.multiprocessors * (kResidentThreads / threads);
-  const int ahead = knob("PF", 2) * resident * warps / 8;
+  const int resident =
+      device.multiprocessors * larger<int>(kResidentThreads / threads - knob("FEWER", 0), 1);
+  const int ahead = knob("PF", 0) * resident * warps / 8;
   if (has_counters && tiles > resident && knob("TICKETS", 1))
     return {{resident, threads, shared_bytes}, 1, resident, true, ahead};
 
@@ -137,8 +139,8 @@ inline RowTiling tile_rows(const Device& device, int shared_bytes, int rows, int
   const int group = least <= 32 ? 1 << bit_width(least - 1) : round_up(least, 32);
   const int threads = group <= 32 ? knob("ROWTHREADS", 128) : group;
   const int tiles = ceil_div(rows, threads / group), tile_bytes = 16 * packs * (threads / group);
-  const int wanted =
-      larger<int>(knob("ROWROUNDS", 4), knob("ROWRATIO", 8) * shared_bytes / tile_bytes);
+  const int wanted = larger<int>(knob("ROWROUNDS", group > 256 ? 2 : 1),
+                                 knob("ROWRATIO", 4) * shared_bytes / tile_bytes);
   const int rounds =
       clamp(tiles / (8 * device.multiprocessors * (kResidentThreads / threads)), 1, wanted);
   return {

@@ -6,9 +6,6 @@
 #include "core/space.h"
 #include "cuda/pack.cuh"
 
-#ifndef NOALLOC
-#define NOALLOC 0
-#endif
 namespace pace::cuda {
 
 // Element i is at the sum over d of strides[d] * (i / the size of the dimensions inside d).
@@ -135,7 +132,7 @@ class Unit {
       return;
     }
     const Pack* source = first_pack(space_.x, space_.skew_bytes);
-    PACE_EACH(k, kPacks) x[k] = NOALLOC ? read_once(source + k * kWarp) : source[k * kWarp];
+    PACE_EACH(k, kPacks) x[k] = source[k * kWarp];
     if (has_gate) PACE_EACH(k, kPacks) gate[k] = first_pack(space_.gate)[k * kWarp];
     if (space_.skew_bytes) unskew(x, lane() == 0 ? source[kPacks * kWarp] : Pack{});
   }
