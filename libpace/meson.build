@@ -6,12 +6,6 @@ sources = files(
   'src/api_rows.cpp',
   'src/api_system.cpp',
   'src/api_table.cpp',
-  'src/cpu/backend.cpp',
-  'src/cpu/evaluate.cpp',
-  'src/cpu/gradient.cpp',
-  'src/cpu/prepare.cpp',
-  'src/cpu/rows.cpp',
-  'src/cpu/threads.cpp',
   'src/failure.cpp',
   'src/geometry.cpp',
   'src/overlap.cpp',
@@ -21,8 +15,12 @@ sources = files(
 includes = [pace_include, include_directories('src')]
 dependencies = [dependency('threads')]
 defines = ['-DPACE_VERSION="@0@"'.format(meson.project_version())]
+# Every fused multiply-add is spelled out, so that all back ends give the same bits.
+float_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
 cuda_args = []
 architecture_names = false
+
+subdir('src/cpu')
 
 if add_languages('cuda', native: false, required: get_option('cuda'))
   subdir('src/cuda')
@@ -44,11 +42,11 @@ libpace = shared_library(
   'pace',
   sources,
   include_directories: includes,
-  # Every fused multiply-add is spelled out, so that all back ends give the same bits.
-  cpp_args: defines + ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math'],
+  cpp_args: defines + float_args,
   cuda_args: defines + cuda_args,
   gnu_symbol_visibility: 'inlineshidden',
   dependencies: dependencies,
+  link_with: cpu_kernels,
   link_args: ['-Xlinker', '--version-script=' + exports],
   link_depends: exports,
   install: true,

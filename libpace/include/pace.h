@@ -55,6 +55,11 @@ PACE_API const char* pace_version(void);
 /* The GPU code built in, such as "sm_80 sm_90 compute_90"; "" in a build without CUDA. */
 PACE_API const char* pace_cuda_architectures(void);
 
+/* What the CPU code runs as: "avx512", "avx2", "neon" or "baseline". All give the same bits. It is
+ * the best that the CPU has, up to the one that the environment variable PACE_CPU_ISA names when
+ * libpace first runs on the CPU. */
+PACE_API pace_status pace_cpu_instruction_set(const char** name);
+
 /* Counts the GPUs. Without any, *count is 0 and PACE_ERROR_UNAVAILABLE says why. */
 PACE_API pace_status pace_cuda_device_count(int32_t* count);
 

@@ -28,6 +28,13 @@ const char* pace_cuda_architectures(void) {
 #endif
 }
 
+pace_status pace_cpu_instruction_set(const char** name) {
+  return guarded([&] {
+    PACE_REQUIRE(name, "name is NULL");
+    *name = cpu::instruction_set();
+  });
+}
+
 pace_status pace_cuda_device_count(int32_t* count) {
   return guarded([&] {
     PACE_REQUIRE(count, "count is NULL");

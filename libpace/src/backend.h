@@ -61,6 +61,7 @@ class GpuBackend : public Backend {
 
 namespace cpu {
 const Backend& backend();
+const char* instruction_set();
 void prepare(const pace_table& table, pace_dtype x_dtype, char* plan);
 }  // namespace cpu
 

@@ -39,14 +39,16 @@ template <Infinities kInfinities = Infinities::kMatter, class Table, class T, in
 PACE_HD void evaluate_located(const Table& table, const T (&x)[N], const int (&piece)[N],
                               const T (&t)[N], T (&y)[N]) {
   horner(table, FusedStep{}, piece, t, y);
-  int any_infinite = 0;
-  if (kInfinities == Infinities::kMatter) PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
-  if (any_infinite) {
-    PACE_EACH(e, N) {
-      if (!is_infinite(t[e])) continue;
-      T limit[1];
-      horner(table, LimitStep{}, {piece[e]}, {t[e]}, limit);
-      y[e] = limit[0];
+  if constexpr (kInfinities == Infinities::kMatter) {
+    int any_infinite = 0;
+    PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
+    if (any_infinite) {
+      PACE_EACH(e, N) {
+        if (!is_infinite(t[e])) continue;
+        T limit[1];
+        horner(table, LimitStep{}, {piece[e]}, {t[e]}, limit);
+        y[e] = limit[0];
+      }
     }
   }
   finish(table, x, y);

@@ -103,9 +103,14 @@ PACE_HD void probe(const T* thresholds, int probes, const BucketEntry (&entry)[N
   const T* middle = thresholds + (step - 1);
   const uint32_t least = BucketEntry::of(0, probes).packed;
   PACE_EACH(e, N) {
+#ifdef __CUDA_ARCH__
     // Lanes that sit a probe out cause no bank conflicts on a GPU.
     const T threshold = entry[e].packed >= least ? middle[piece[e]] : kNan<T>;
     piece[e] += threshold <= key[e] ? step : 0;
+#else
+    const int taking_part = -int(entry[e].packed >= least);  // a branch would be mispredicted
+    piece[e] += step & taking_part & -int(middle[piece[e] & taking_part] <= key[e]);
+#endif
   }
 }
 
@@ -124,15 +129,6 @@ PACE_HD void search_buckets(const BucketMap<T>& map, Entries entries, const T* t
   for (int probes = deepest.probes(); probes > 1; --probes)
     probe(thresholds, probes, entry, key, piece);
   probe(thresholds, 1, entry, key, piece);
-}
-
-// The same where no bucket needs more than one probe. A needless probe meets a greater threshold.
-template <class T, int N>
-PACE_HD void search_shallow_buckets(const BucketMap<T>& map, const BucketEntry* entries,
-                                    const T* thresholds, const T (&key)[N], int (&piece)[N]) {
-  map.buckets(key, piece);
-  PACE_EACH(e, N) piece[e] = entries[piece[e]].first();
-  PACE_EACH(e, N) piece[e] += thresholds[piece[e]] <= key[e];
 }
 
 }  // namespace pace

@@ -8,6 +8,10 @@
 #ifdef __CUDACC__
 #define PACE_HD __host__ __device__ __forceinline__
 #define PACE_OUT_OF_LINE __host__ __device__ __noinline__ inline
+#elif defined(PACE_ISA)
+// Code for one instruction set must leave no copy that the linker could hand to another.
+#define PACE_HD __attribute__((always_inline)) inline
+#define PACE_OUT_OF_LINE __attribute__((noinline, unused)) static
 #else
 #define PACE_HD inline
 #define PACE_OUT_OF_LINE __attribute__((noinline)) inline

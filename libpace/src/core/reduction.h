@@ -67,11 +67,18 @@ PACE_HD Reduced<T> reduce_two_binades(T x) {
   return {binade.argument * (binade.exponent & 1 ? T(2) : T(1)), binade.exponent & ~1};
 }
 
+// The offset modulo the period, provided that the result is_within_period.
+PACE_HD double quick_remainder(double offset, double period) {
+  return fused(-floor(offset / period), period, offset);
+}
+
+PACE_HD bool is_within_period(double rest, double period) { return (rest >= 0) & (rest < period); }
+
 // x modulo the period, in [start, start + period] and rounded only at the ends of the work.
 PACE_OUT_OF_LINE double reduce_period(double x, double start, double period) {
   const double offset = x - start;
-  double rest = fused(-floor(offset / period), period, offset);
-  if (!(rest >= 0 && rest < period)) {
+  double rest = quick_remainder(offset, period);
+  if (!is_within_period(rest, period)) {
     rest = fmod(offset, period);
     if (rest < 0) rest += period;
   }

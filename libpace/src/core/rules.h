@@ -74,6 +74,17 @@ PACE_HD void map_arguments(Mode mode, const Bounds<T>& stored, const T (&x)[N], 
   } else if (mode == Mode::kReciprocal) {
     PACE_EACH(e, N) t[e] = reduce_binade(x[e]).argument;
   } else if (mode == Mode::kPeriodic) {
+#ifndef __CUDA_ARCH__
+    // Without branches or calls, which nearly always suffices.
+    int unsettled = 0;
+    PACE_EACH(e, N) {
+      const double rest = quick_remainder(x[e] - bounds.start, bounds.period);
+      const T wrapped = smaller(T(bounds.start + rest), bounds.last);
+      t[e] = is_outside(bounds, x[e]) ? wrapped : x[e];
+      unsettled |= is_outside(bounds, x[e]) & !is_within_period(rest, bounds.period);
+    }
+    if (!unsettled) return;
+#endif
     PACE_EACH(e, N) {
       if (!is_outside(bounds, x[e])) continue;
       t[e] = smaller(T(reduce_period(x[e], bounds.start, bounds.period)), bounds.last);

@@ -1,8 +1,46 @@
+#include <cstdlib>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "cpu/cpu.h"
+#include "failure.h"
 #include "table.h"
 
 namespace pace::cpu {
 namespace {
+
+struct Candidate {
+  const InstructionSet* set;
+  bool supported;
+};
+
+const InstructionSet& choose_instruction_set() {
+#ifdef __x86_64__
+  __builtin_cpu_init();  // we may be called from a constructor
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  const Candidate candidates[] = {
+      {&isa::baseline, true}, {&isa::avx2, avx2}, {&isa::avx512, avx512}};
+#else
+  const Candidate candidates[] = {{&isa::baseline, true}};
+#endif
+  const char* limit = std::getenv("PACE_CPU_ISA");
+  const InstructionSet* best = nullptr;
+  std::string names;
+  for (const Candidate& candidate : candidates) {
+    if (candidate.supported) best = candidate.set;
+    if (limit && strcmp(limit, candidate.set->name) == 0) return *best;
+    names.append(" ").append(candidate.set->name);
+  }
+  PACE_REQUIRE(!limit || !*limit, "PACE_CPU_ISA is \"%.40s\"; expected one of:%s", limit,
+               names.c_str());
+  return *best;
+}
 
 class Cpu final : public Backend {
   void inspect(const pace_table& table, const pace_context&) const override {
@@ -44,6 +82,13 @@ class Cpu final : public Backend {
 };
 
 }  // namespace
+
+const InstructionSet& chosen_set() {
+  static const InstructionSet& chosen = choose_instruction_set();
+  return chosen;
+}
+
+const char* instruction_set() { return chosen_set().name; }
 
 const Backend& backend() {
   static const Cpu instance;

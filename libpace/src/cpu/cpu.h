@@ -1,10 +1,9 @@
 // The CPU back end's parts.
 #pragma once
 
-#include <vector>
-
 #include "backend.h"
-#include "core/plan.h"
+#include "cpu/buffer.h"
+#include "cpu/kernels.h"
 
 namespace pace::cpu {
 
@@ -16,23 +15,45 @@ void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry
 void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
                const Line& line);
 
-// A table made ready for one call: its own plan or a new one, and its derivative's words.
+// The scalar path: one element at a time, straight from the caller's table.
+void evaluate_unprepared(const pace_table& table, const Geometry& geometry, bool linear_scan);
+
+const InstructionSet& chosen_set();
+
+template <class T>
+const Kernels<T>& kernels() {
+  if constexpr (sizeof(T) == 4) return chosen_set().for_float;
+  if constexpr (sizeof(T) == 8) return chosen_set().for_double;
+}
+
+// A table made ready for one call: its own plan or a new one, its derivative's words, and the
+// layouts that pay for themselves on `count` elements.
 template <class T>
 class ReadyTable {
  public:
-  ReadyTable(const pace_table& table, pace_dtype x_dtype);
-  ReadyTable(const ReadyTable&) = delete;
+  ReadyTable(const pace_table& table, pace_dtype x_dtype, int64_t count);
 
   const PlanRef<T>& plan() const { return plan_; }
+  const CpuTable<T>& table() const { return table_; }
 
-  ArrangedTable<T> arranged() const {
-    return {IndexedTable<T>(plan_.bytes, plan_.layout, plan_.order),
-            plan_.order ? derivative_.data() : plan_.stored_words(), plan_.words_per_piece(), 1};
-  }
+  // What the table calls a piece. The numbers are below numbers_used().
+  int number_of(int piece) const;
+  int numbers_used() const { return table_.tree ? table_.leaves : plan_.layout.pieces; }
+
+  // Evaluates all kAnswerCount values of a 16-bit dtype.
+  void write_answers(pace_dtype x_dtype, uint16_t* answers) const;
 
  private:
+  PlanRef<T> plan_for(const pace_table& table, pace_dtype x_dtype);
+  void plant_tree();
+  void copy_words();
+  void write_columns();
+
+  Buffer<char> own_plan_;
+  Buffer<Word<T>> words_;
+  Buffer<T> tree_, origins_, columns_;
   PlanRef<T> plan_;
-  std::vector<Word<T>> own_plan_, derivative_;
+  CpuTable<T> table_;
 };
 
 }  // namespace pace::cpu

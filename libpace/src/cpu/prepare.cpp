@@ -1,7 +1,5 @@
 #include "core/prepare.h"
 
-#include <numeric>
-
 #include "cpu/cpu.h"
 #include "table.h"
 
@@ -14,6 +12,13 @@ struct OneThread {
     for (int i = 0; i < count; ++i) step(i);
   }
 };
+
+// Reverses the bits that numbers below `limit`, a power of two, have.
+int reverse_bits(int number, int limit) {
+  int reversed = 0;
+  for (; limit > 1; limit /= 2, number /= 2) reversed = 2 * reversed + number % 2;
+  return reversed;
+}
 
 // All of a plan but its answers, into zeroed memory.
 template <class T>
@@ -34,38 +39,99 @@ void write_plan(const pace_table& table, pace_dtype x_dtype, char* plan) {
   }
 }
 
-void write_answers(pace_table table, pace_dtype x_dtype, char* plan) {
-  auto* answers = reinterpret_cast<uint16_t*>(plan + plan_bytes(table, x_dtype) - kAnswerBytes);
-  std::iota(answers, answers + kAnswerCount, uint16_t{0});
-  const int64_t count = kAnswerCount;
-  const pace_array array{answers, x_dtype, 1, &count, nullptr};
-  const View all(&array, "answers"), no_gate(nullptr, "", View::kOptional);
-  table.plan = plan;
-  evaluate(table, Geometry(all, no_gate, all), false);
-}
-
 }  // namespace
 
 void prepare(const pace_table& table, pace_dtype x_dtype, char* plan) {
-  memset(plan, 0, plan_bytes(table, x_dtype));
-  with_arithmetic(table.coeffs_dtype, x_dtype,
-                  [&](auto zero) { write_plan<decltype(zero)>(table, x_dtype, plan); });
-  if (size_of(x_dtype) == 2) write_answers(table, x_dtype, plan);
+  const size_t bytes = plan_bytes(table, x_dtype);
+  memset(plan, 0, bytes);
+  with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
+    using T = decltype(zero);
+    write_plan<T>(table, x_dtype, plan);
+    if (size_of(x_dtype) != 2) return;
+    pace_table planned = table;
+    planned.plan = plan;
+    planned.derivative = 0;
+    ReadyTable<T>(planned, x_dtype, kAnswerCount)
+        .write_answers(x_dtype, reinterpret_cast<uint16_t*>(plan + bytes - kAnswerBytes));
+  });
 }
 
 template <class T>
-ReadyTable<T>::ReadyTable(const pace_table& table, pace_dtype x_dtype)
-    : plan_(PlanRef<T>::of(table, table.plan)) {
-  if (!table.plan) {
-    own_plan_.resize(plan_.layout.answers_offset / sizeof(Word<T>));
-    char* bytes = reinterpret_cast<char*>(own_plan_.data());
-    write_plan<T>(table, x_dtype, bytes);
-    plan_.bytes = bytes;
+PlanRef<T> ReadyTable<T>::plan_for(const pace_table& table, pace_dtype x_dtype) {
+  PlanRef<T> plan = PlanRef<T>::of(table, table.plan);
+  if (table.plan) return plan;
+  own_plan_ = Buffer<char>(plan.layout.answers_offset);
+  write_plan<T>(table, x_dtype, own_plan_.data());
+  plan.bytes = own_plan_.data();
+  return plan;
+}
+
+template <class T>
+int ReadyTable<T>::number_of(int piece) const {
+  return table_.tree ? reverse_bits(piece, table_.leaves) : piece;
+}
+
+template <class T>
+void ReadyTable<T>::plant_tree() {
+  const int leaves = table_.leaves;
+  tree_ = Buffer<T>(level_start(leaves));
+  origins_ = Buffer<T>(leaves);
+  table_.tree = tree_.data();
+  for (int piece = 0; piece < leaves; ++piece) {
+    const int leaf = number_of(piece);
+    if (piece < plan_.layout.pieces) origins_.data()[leaf] = table_.origins[piece];
+    if (piece == 0) continue;
+    // A piece begins where the path to its leaf last goes right.
+    const int nodes = 1 << (bit_width(leaf) - 1);
+    tree_.data()[level_start(nodes) + leaf - nodes] = table_.thresholds[piece - 1];
   }
-  if (plan_.order == 0) return;
+  table_.origins = origins_.data();
+}
+
+template <class T>
+void ReadyTable<T>::copy_words() {
   const int words = plan_.words_per_piece();
-  derivative_.resize(size_t(table.pieces) * words);
-  for (size_t i = 0; i < derivative_.size(); ++i) derivative_[i] = plan_.word(i / words, i % words);
+  words_ = Buffer<Word<T>>(numbers_used() * words);
+  for (int piece = 0; piece < plan_.layout.pieces; ++piece) {
+    Word<T>* row = words_.data() + number_of(piece) * words;
+    PACE_EACH(index, words) row[index] = plan_.word(piece, index);
+  }
+  table_.words = reinterpret_cast<const char*>(words_.data());
+}
+
+template <class T>
+void ReadyTable<T>::write_columns() {
+  const int leaves = table_.leaves, slots = plan_.words_per_piece() * Word<T>::kSlots;
+  const int length = larger(leaves, kShortestColumn);
+  const T* rows = reinterpret_cast<const T*>(table_.words);
+  columns_ = Buffer<T>((1 + slots) * length);
+  for (int leaf = 0; leaf < leaves; ++leaf) {
+    columns_.data()[leaf] = table_.origins[leaf];
+    PACE_EACH(s, slots) columns_.data()[(1 + s) * length + leaf] = rows[leaf * slots + s];
+  }
+  table_.columns = columns_.data();
+}
+
+template <class T>
+ReadyTable<T>::ReadyTable(const pace_table& table, pace_dtype x_dtype, int64_t count)
+    : plan_(plan_for(table, x_dtype)),
+      table_{{IndexedTable<T>(plan_.bytes, plan_.layout, plan_.order), plan_.stored_words(),
+              plan_.words_per_piece(), 1},
+             plan_.format,
+             plan_.layout.thresholds,
+             nullptr,
+             nullptr} {
+  const int leaves = table_.leaves;
+  if (leaves <= kernels<T>().most_in_tree && count >= 2 * kBatch + 8 * leaves) plant_tree();
+  if (table_.tree || plan_.order > 0) copy_words();
+  if (table_.tree && leaves <= kernels<T>().most_in_columns) write_columns();
+}
+
+template <class T>
+void ReadyTable<T>::write_answers(pace_dtype x_dtype, uint16_t* answers) const {
+  for (int bits = 0; bits < kAnswerCount; ++bits) answers[bits] = uint16_t(bits);
+  char* all = reinterpret_cast<char*>(answers);
+  kernels<T>().evaluate(table_, {x_dtype, kAnswerCount, all, nullptr, all});
 }
 
 template class ReadyTable<float>;

@@ -1,166 +1,194 @@
-#include "cpu/batch.h"
+// Softmax and the norms: hands the caller's rows to the kernels, one by one or in panels.
 #include "cpu/cpu.h"
-#include "cpu/isa.h"
+#include "cpu/staging.h"
 #include "cpu/threads.h"
 #include "table.h"
 
 namespace pace::cpu {
 namespace {
 
+// Converts `count` elements that are `step` bytes apart.
 template <class T>
-struct Batch {
-  T values[kBatch];
+void load_line(pace_dtype dtype, const char* source, int64_t step, int64_t count, T* values) {
+  if (step == size_of(dtype)) return kernels<T>().widen(dtype, source, count, values);
+  alignas(64) char staged[kStagedCount * sizeof(T)];
+  for (int64_t done = 0; done < count; done += kStagedCount) {
+    const int64_t length = smaller<int64_t>(count - done, kStagedCount);
+    gather(size_of(dtype), source + done * step, step, length, staged);
+    kernels<T>().widen(dtype, staged, length, values + done);
+  }
+}
+
+template <class T>
+void store_line(pace_dtype dtype, const T* values, int64_t count, char* target, int64_t step) {
+  if (step == size_of(dtype)) return kernels<T>().narrow(dtype, values, count, target);
+  alignas(64) char staged[kStagedCount * sizeof(T)];
+  for (int64_t done = 0; done < count; done += kStagedCount) {
+    const int64_t length = smaller<int64_t>(count - done, kStagedCount);
+    kernels<T>().narrow(dtype, values + done, length, staged);
+    scatter(size_of(dtype), staged, length, target + done * step, step);
+  }
+}
+
+// A norm's weight or bias.
+template <class T>
+class PaddedColumns {
+ public:
+  PaddedColumns(const Columns& columns, int64_t width) {
+    if (!columns.data) return;
+    buffer_ = Buffer<T>(width + 2 * kBatch);
+    if (size_of(columns.dtype) <= int(sizeof(T))) {
+      load_line(columns.dtype, columns.data, columns.step, width, data());
+    } else {
+      for (int64_t c = 0; c < width; ++c)
+        data()[c] = load<T>(columns.data + c * columns.step, columns.dtype);
+    }
+  }
+
+  T* data() const { return buffer_.data() ? buffer_.data() + kBatch : nullptr; }
+
+ private:
+  Buffer<T> buffer_;
 };
 
-// One row, as elementwise code sees it.
-Elements row_elements(pace_dtype dtype, const Line& line, const char* x, char* out) {
-  Elements row{};
-  row.space = {line.width, 1, {{line.width, 0, 0}}};
-  row.dtype = dtype;
-  row.x = {const_cast<char*>(x), {line.x_step}, line.x_step == size_of(dtype)};
-  row.out = {out, {line.out_step}, line.out_step == size_of(dtype)};
-  return row;
-}
-
-int batch_size(int64_t width, int64_t batch) {
-  return int(smaller<int64_t>(kBatch, width - batch * kBatch));
-}
-
+// Moves the rows that begin at some elements through a thread's scratch memory and a kernel.
 template <class T>
-void load_row(const Elements& row, std::vector<Batch<T>>& batches) {
-  for (size_t b = 0; b < batches.size(); ++b) {
-    load_batch(row, row.x, b * kBatch, batch_size(row.space.count, b), batches[b].values);
-  }
-}
-
-// A row, converted to T in a buffer.
-template <class T>
-class BufferedRow {
+class Rows {
  public:
-  BufferedRow(const Line& line, const Norm* norm)
-      : width_(line.width), batches_(ceil_div<int64_t>(width_, kBatch)) {
-    if (!norm) return;
-    load_columns(norm->weight, weight_);
-    load_columns(norm->bias, bias_);
+  Rows(const RowTask<T>& task, const Elements& starts, const Line& line)
+      : kernels_(kernels<T>()),
+        task_(task),
+        starts_(starts),
+        width_(line.width),
+        size_(size_of(starts.dtype)),
+        x_{starts.x, line.x_step},
+        out_{starts.out, line.out_step} {
+    // Panels spare short rows their horizontal sums, and use the whole of each cache line where
+    // neighbouring rows share it. They must be well filled, and not take much memory.
+    constexpr int kShortRow = 64, kFewestRows = 16, kLongestRow = 1 << 17;
+    const bool interleaved = is_interleaved(x_) || is_interleaved(out_);
+    in_panels_ = starts.space.count >= kFewestRows &&
+                 (width_ < kShortRow || (interleaved && width_ <= kLongestRow));
   }
 
-  void load(const Elements& row) {
-    row_ = &row;
-    load_row(row, batches_);
+  int64_t rows_at_once() const { return in_panels_ ? kBatch : 1; }
+
+  // A panel and as much again to transpose it in, or a row.
+  int64_t scratch_count() const {
+    return in_panels_ ? 2 * panel_count() : round_up<int64_t>(width_, kBatch);
   }
 
-  T first() const { return batches_[0].values[0]; }
-
-  template <class Op>
-  T fold(Op op) const {
-    constexpr size_t kBatchesPerPartial = 256;  // bounds the rounding error of a very long sum
-    double total = Op::kIdentity;
-    for (size_t start = 0; start < batches_.size(); start += kBatchesPerPartial) {
-      T lanes[kBatch];
-      PACE_EACH(e, kBatch) lanes[e] = Op::kIdentity;
-      for (size_t b = start; b < smaller(batches_.size(), start + kBatchesPerPartial); ++b) {
-        const int count = batch_size(width_, b);
-        PACE_EACH(e, kBatch) {
-          const T added = op.add(lanes[e], batches_[b].values[e]);
-          lanes[e] = e < count ? added : lanes[e];
-        }
+  void process(int64_t begin, int64_t end, T* scratch) const {
+    for (int64_t first = begin; first < end; first += rows_at_once()) {
+      if (!in_panels_) {
+        process_row(first, scratch);
+        continue;
       }
-      for (int half = kBatch / 2; half > 0; half /= 2) {
-        PACE_EACH(e, half) lanes[e] = Op::merge(lanes[e], lanes[e + half]);
-      }
-      total = Op::merge(total, double(lanes[0]));
-    }
-    return T(total);
-  }
-
-  template <class Map>
-  BufferedRow& mapped(Map map) {
-    for (Batch<T>& batch : batches_) map(batch.values);
-    return *this;
-  }
-
-  template <class Finish>
-  void write(Finish finish, const Norm*) {
-    for (size_t b = 0; b < batches_.size(); ++b) {
-      T y[kBatch];
-      PACE_EACH(e, kBatch) y[e] = finish(batches_[b].values[e]);
-      if (!weight_.empty()) PACE_EACH(e, kBatch) y[e] *= weight_[b].values[e];
-      if (!bias_.empty()) PACE_EACH(e, kBatch) y[e] += bias_[b].values[e];
-      store_batch(*row_, b * kBatch, batch_size(width_, b), y);
+      const int count = int(smaller<int64_t>(kBatch, end - first));
+      load_panel(first, count, scratch, scratch + panel_count());
+      kernels_.process_panel(task_, scratch);
+      store_panel(first, count, scratch, scratch + panel_count());
     }
   }
 
  private:
-  void load_columns(const Columns& columns, std::vector<Batch<T>>& batches) const {
-    if (!columns.data) return;
-    batches.resize(batches_.size());
-    load_row(row_elements(columns.dtype, {width_, columns.step, 0}, columns.data, nullptr),
-             batches);
+  struct Side {
+    const Operand& starts;
+    int64_t step;
+  };
+
+  int64_t panel_count() const { return (width_ + Word<T>::kSlots) * kBatch; }
+
+  bool is_interleaved(const Side& side) const {
+    return std::abs(side.starts.strides[0]) < std::abs(side.step);
   }
 
+  // Whether these rows follow one another without a gap.
+  bool are_one_block(const Side& side, int64_t first, int count) const {
+    return side.step == size_ && side.starts.strides[0] == width_ * size_ &&
+           starts_.space.place(side.starts, first).left_in_row >= count;
+  }
+
+  char* address(const Side& side, int64_t row) const {
+    return starts_.space.address(side.starts, row);
+  }
+
+  // The row itself, if a kernel can use it where it lies.
+  T* in_place(const Side& side, char* row) const {
+    const bool usable = starts_.dtype == kDtypeOf<T> && side.step == size_;
+    return usable && uintptr_t(row) % sizeof(T) == 0 ? reinterpret_cast<T*>(row) : nullptr;
+  }
+
+  void process_row(int64_t row, T* buffer) const {
+    char *x = address(x_, row), *out = address(out_, row);
+    T *source = in_place(x_, x), *target = in_place(out_, out);
+    if (!source) load_line(starts_.dtype, x, x_.step, width_, buffer);
+    kernels_.process_row(task_, source ? source : buffer, buffer, target ? target : buffer);
+    if (!target) store_line(starts_.dtype, buffer, width_, out, out_.step);
+  }
+
+  void load_panel(int64_t first, int count, T* panel, T* rows) const {
+    const pace_dtype dtype = starts_.dtype;
+    if (are_one_block(x_, first, count)) {
+      kernels_.widen(dtype, address(x_, first), count * width_, rows);
+    } else if (x_.step == size_ && width_ >= kBatch / 4) {
+      PACE_EACH(r, count) kernels_.widen(dtype, address(x_, first + r), width_, rows + r * width_);
+    } else {
+      const Place start = starts_.space.place(starts_.x, first);
+      const bool adjacent = starts_.x.strides[0] == size_ && start.left_in_row >= count;
+      alignas(64) char staged[kBatch * sizeof(T)];
+      for (int64_t c = 0; c < width_; ++c) {
+        if (!adjacent) gather(starts_, starts_.x, first, count, staged, c * x_.step);
+        const char* column = adjacent ? start.address + c * x_.step : staged;
+        kernels_.widen(dtype, column, count, panel + c * kBatch);
+      }
+      return;
+    }
+    kernels_.to_panel(rows, width_, panel);
+  }
+
+  void store_panel(int64_t first, int count, const T* panel, T* rows) const {
+    const pace_dtype dtype = starts_.dtype;
+    if (are_one_block(out_, first, count)) {
+      kernels_.from_panel(panel, width_, rows);
+      kernels_.narrow(dtype, rows, count * width_, address(out_, first));
+    } else if (out_.step == size_ && width_ >= kBatch / 4) {
+      kernels_.from_panel(panel, width_, rows);
+      PACE_EACH(r, count)
+      kernels_.narrow(dtype, rows + r * width_, width_, address(out_, first + r));
+    } else {
+      const Place start = starts_.space.place(starts_.out, first);
+      const bool adjacent = starts_.out.strides[0] == size_ && start.left_in_row >= count;
+      alignas(64) char staged[kBatch * sizeof(T)];
+      for (int64_t c = 0; c < width_; ++c) {
+        char* column = adjacent ? start.address + c * out_.step : staged;
+        kernels_.narrow(dtype, panel + c * kBatch, count, column);
+        if (!adjacent) scatter(starts_, first, count, staged, c * out_.step);
+      }
+    }
+  }
+
+  const Kernels<T>& kernels_;
+  const RowTask<T>& task_;
+  const Elements& starts_;
   int64_t width_;
-  std::vector<Batch<T>> batches_, weight_, bias_;
-  const Elements* row_ = nullptr;
+  int size_;
+  Side x_, out_;
+  bool in_panels_;
 };
 
-template <class T, class Process>
-void for_each_row(const Geometry& geometry, const Line& line, const Norm* norm, Process process) {
-  const int threads =
-      int(smaller<int64_t>(thread_count(geometry.count() * line.width), geometry.count()));
-  std::vector<BufferedRow<T>> buffers(threads, BufferedRow<T>(line, norm));
+template <class T>
+void process_rows(const RowTask<T>& task, const Geometry& geometry, const Line& line) {
   geometry.for_each_part([&](const Elements& starts) {
-    share_out(threads, starts.space.count, [&](int share, int64_t begin, int64_t end) {
-      vectorised([&] {
-        Elements row = row_elements(starts.dtype, line, nullptr, nullptr);
-        for (int64_t r = begin; r < end; ++r) {
-          row.x.data = starts.space.address(starts.x, r);
-          row.out.data = starts.space.address(starts.out, r);
-          buffers[share].load(row);
-          process(buffers[share]);
-        }
-      });
+    const Rows<T> rows(task, starts, line);
+    const int64_t count = starts.space.count;
+    const int64_t grain = round_up(ceil_div(kGrain, line.width), rows.rows_at_once());
+    const int threads =
+        int(smaller<int64_t>(thread_count(count * line.width), ceil_div(count, grain)));
+    const Buffer<T> scratch(threads * rows.scratch_count());
+    share_out(threads, count, grain, [&](int thread, int64_t begin, int64_t end) {
+      rows.process(begin, end, scratch.data() + thread * rows.scratch_count());
     });
-  });
-}
-
-// Out of line: this runs once a row, or on the hardware's slow arithmetic.
-template <class T>
-__attribute__((noinline)) T evaluate_scalar(const PlannedTable<T>& table, T x) {
-  return evaluate_one(table, x);
-}
-
-template <class T>
-__attribute__((noinline)) void weigh_narrow(const SoftmaxExp<PlannedTable<T>, T>& exp, T greatest,
-                                            T (&values)[kBatch]) {
-  for (T& value : values) exp(greatest, reinterpret_cast<T(&)[1]>(value));
-}
-
-template <class T>
-void softmax_in(const pace_table& exp_table, const pace_table& reciprocal_table,
-                const Geometry& geometry, const Line& line) {
-  const ReadyTable<T> ready_exp(exp_table, kDtypeOf<T>),
-      ready_reciprocal(reciprocal_table, kDtypeOf<T>);
-  const bool narrow = ready_exp.plan().format != kDtypeOf<T>;
-  const SoftmaxExp<ArrangedTable<T>, T> wide_exp(ready_exp.arranged());
-  const SoftmaxExp<PlannedTable<T>, T> narrow_exp{PlannedTable<T>(ready_exp.plan())};
-  const PlannedTable<T> reciprocal(ready_reciprocal.plan());
-  const auto exp = [&](T greatest, T(&values)[kBatch]) {
-    narrow ? weigh_narrow(narrow_exp, greatest, values) : wide_exp(greatest, values);
-  };
-  for_each_row<T>(geometry, line, nullptr, [&](BufferedRow<T>& row) {
-    softmax_row<T>(row, exp, wide_exp.unit(),
-                   [&](T sum) { return evaluate_scalar(reciprocal, sum); });
-  });
-}
-
-template <class T>
-void normalize_in(const pace_table& table, const Norm& norm, const Geometry& geometry,
-                  const Line& line) {
-  const ReadyTable<T> ready(table, kDtypeOf<T>);
-  const PlannedTable<T> rsqrt(ready.plan());
-  for_each_row<T>(geometry, line, &norm, [&](BufferedRow<T>& row) {
-    normalize_row(row, 1 / T(line.width), norm,
-                  [&](T variance) { return evaluate_scalar(rsqrt, variance); });
   });
 }
 
@@ -168,14 +196,25 @@ void normalize_in(const pace_table& table, const Norm& norm, const Geometry& geo
 
 void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry& geometry,
              const Line& line) {
-  with_arithmetic(softmax_dtype(exp, reciprocal, geometry.dtype()), geometry.dtype(),
-                  [&](auto zero) { softmax_in<decltype(zero)>(exp, reciprocal, geometry, line); });
+  const pace_dtype dtype = softmax_dtype(exp, reciprocal, geometry.dtype());
+  with_arithmetic(dtype, dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const ReadyTable<T> ready_exp(exp, dtype, geometry.count() * line.width);
+    const ReadyTable<T> ready(reciprocal, dtype, geometry.count());
+    process_rows<T>({line.width, &ready_exp.table(), &ready.table(), {}, nullptr, nullptr},
+                    geometry, line);
+  });
 }
 
 void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
                const Line& line) {
-  with_arithmetic(rsqrt.coeffs_dtype, geometry.dtype(),
-                  [&](auto zero) { normalize_in<decltype(zero)>(rsqrt, norm, geometry, line); });
+  with_arithmetic(rsqrt.coeffs_dtype, geometry.dtype(), [&](auto zero) {
+    using T = decltype(zero);
+    const ReadyTable<T> ready(rsqrt, kDtypeOf<T>, geometry.count());
+    const PaddedColumns<T> weight(norm.weight, line.width), bias(norm.bias, line.width);
+    process_rows<T>({line.width, nullptr, &ready.table(), norm, weight.data(), bias.data()},
+                    geometry, line);
+  });
 }
 
 }  // namespace pace::cpu

@@ -1,0 +1,140 @@
+// Evaluation and gradients: hands the caller's elements to the kernels as runs of whole batches.
+#include "cpu/cpu.h"
+#include "cpu/staging.h"
+#include "cpu/threads.h"
+#include "table.h"
+
+namespace pace::cpu {
+namespace {
+
+// Calls process(run) for elements [begin, end). An operand is staged unless it can be used in
+// place.
+template <class Process>
+void for_each_run(const Elements& part, int64_t begin, int64_t end, Process process) {
+  const int size = size_of(part.dtype);
+  const auto is_direct = [](const Operand& operand) { return operand.dense || !operand.data; };
+  const bool all_direct = is_direct(part.x) && is_direct(part.gate) && is_direct(part.out);
+  alignas(64) char staged[2][kStagedCount * sizeof(double)];
+  while (begin < end) {
+    const int64_t most = all_direct ? end - begin : smaller<int64_t>(end - begin, kStagedCount);
+    const int64_t count = most < kBatch ? most : most / kBatch * kBatch;
+    const auto place = [&](const Operand& operand, char* stage) -> char* {
+      if (!operand.data) return nullptr;
+      return operand.dense && count >= kBatch ? operand.data + begin * size : stage;
+    };
+    const auto input = [&](const Operand& operand, char* stage) {
+      const char* address = place(operand, stage);
+      if (address == stage && count < kBatch) memset(stage, 0, kBatch * size);
+      if (address == stage) gather(part, operand, begin, int(count), stage);
+      return address;
+    };
+    const Run run{part.dtype, count, input(part.x, staged[0]), input(part.gate, staged[1]),
+                  place(part.out, staged[0])};
+    process(run);
+    if (run.out == staged[0]) scatter(part, begin, int(count), run.out);
+    begin += count;
+  }
+}
+
+template <class Process>
+void for_all_runs(const Geometry& geometry, Process process) {
+  geometry.for_each_part([&](const Elements& part) {
+    const int64_t count = part.space.count;
+    share_out(thread_count(count), count, kGrain,
+              [&](int, int64_t begin, int64_t end) { for_each_run(part, begin, end, process); });
+  });
+}
+
+// Whether the table is so simple that evaluating it beats reading its answers.
+template <class T>
+bool beats_answers(const CpuTable<T>& table) {
+  return sizeof(T) == 4 && table.columns && table.leaves <= 16 && table.degree < 4 &&
+         table.switches.mode == Mode::kExtend && !table.switches.hardware;
+}
+
+template <class T>
+void evaluate_in(const pace_table& given, const Geometry& geometry) {
+  const pace_dtype dtype = geometry.dtype();
+  const ReadyTable<T> ready(given, dtype, geometry.count());
+  const CpuTable<T>& table = ready.table();
+  const uint16_t* answers = nullptr;
+  Buffer<uint16_t> own_answers;
+  // A derivative is not rounded before the gate.
+  if (size_of(dtype) == 2 && table.order == 0 && !beats_answers(table)) {
+    if (given.plan) {
+      answers = ready.plan().answers();
+    } else if (geometry.count() >= 4 * kAnswerCount) {
+      own_answers = Buffer<uint16_t>(kAnswerCount);
+      ready.write_answers(dtype, own_answers.data());
+      answers = own_answers.data();
+    }
+  }
+  const auto look_up = chosen_set().look_up;
+  const auto evaluate = kernels<T>().evaluate;
+  for_all_runs(geometry,
+               [&](const Run& run) { answers ? look_up(answers, run) : evaluate(table, run); });
+}
+
+// The elements are summed in float64, in shares that depend on the call alone, so the bits do not
+// depend on the threads.
+template <class T>
+void differentiate_in(const pace_table& slope, const Geometry& geometry, const CoeffArray& result) {
+  const int64_t count = geometry.count();
+  const ReadyTable<T> ready(slope, geometry.dtype(), count);
+  const auto differentiate = kernels<T>().differentiate;
+  const auto layout = SumsLayout<T>::under(ready.table());
+  const int64_t per_piece = layout.sums_per_piece();
+  const int64_t per_copy = (ready.table().leaves + 1) * per_piece;
+  int copies = 8;
+  while (copies > 1 && copies * per_copy > smaller<int64_t>(count / 8, 4096)) copies /= 2;
+  const int64_t per_share = round_up<int64_t>(copies * per_copy, 16);
+  const int64_t most_shares = clamp<int64_t>(PACE_MAX_COEFFS / per_share, 1, 256);
+  const int64_t shares = clamp<int64_t>(count / larger(kGrain, 32 * per_share), 1, most_shares);
+  const Buffer<double> buffer(shares * per_share);
+  double* const sums = buffer.data() + copies * per_piece;  // the kernel uses a piece before it
+
+  geometry.for_each_part([&](const Elements& part) {
+    const int64_t total = part.space.count;
+    const int64_t length = round_up<int64_t>(ceil_div(total, shares), kBatch);
+    share_out(thread_count(total), total, length, [&](int, int64_t begin, int64_t end) {
+      for (; begin < end; begin += length) {
+        const Sums share{sums + begin / length * per_share, copies};
+        for_each_run(part, begin, smaller(begin + length, end),
+                     [&](const Run& run) { differentiate(ready.table(), run, share); });
+      }
+    });
+  });
+
+  for (int64_t share = 1; share < shares; ++share) {
+    PACE_EACH(i, per_share) buffer.data()[i] += buffer.data()[share * per_share + i];
+  }
+  for (int piece = 0; piece < slope.pieces; ++piece) {
+    const double* own = sums + ready.number_of(piece) * copies * per_piece;
+    const auto total = [&](int i) {
+      double sum = 0;
+      PACE_EACH(copy, copies) sum += own[copy * per_piece + i];
+      return sum;
+    };
+    for (int k = 0; k <= slope.degree; ++k) result.put(piece, k, layout.gradient(0, k, total));
+  }
+}
+
+}  // namespace
+
+void evaluate(const pace_table& table, const Geometry& geometry, bool linear_scan) {
+  const bool plan_pays = geometry.count() >= 128 + coeff_count(table) / 8;
+  if (!table.plan && (linear_scan || !plan_pays)) {
+    return evaluate_unprepared(table, geometry, linear_scan);
+  }
+  with_arithmetic(table.coeffs_dtype, geometry.dtype(),
+                  [&](auto zero) { evaluate_in<decltype(zero)>(table, geometry); });
+}
+
+void differentiate(const pace_table& slope, const Geometry& geometry,
+                   const CoeffArray& grad_coeffs) {
+  with_arithmetic(slope.coeffs_dtype, geometry.dtype(), [&](auto zero) {
+    differentiate_in<decltype(zero)>(slope, geometry, grad_coeffs);
+  });
+}
+
+}  // namespace pace::cpu

@@ -1,0 +1,101 @@
+// The boundary between code that is compiled once, which walks the caller's arrays, and the kernels
+// in simd/, which are compiled for each instruction set and see only contiguous memory.
+#pragma once
+
+#include "core/gradient.h"
+#include "core/plan.h"
+#include "core/rows.h"
+
+namespace pace::cpu {
+
+// The elements that go through the core together. Sums are ordered by it, never by a vector's
+// width, so that they too have the same bits in every instruction set.
+constexpr int kBatch = 64;
+
+constexpr int kShortestColumn = 16;  // fills the widest vector
+
+// Where the level that has this many nodes starts in a tree. No two levels share a vector.
+PACE_HD constexpr int level_start(int nodes) {
+  return kShortestColumn * __builtin_ctz(smaller(nodes, kShortestColumn)) +
+         larger(nodes - kShortestColumn, 0);
+}
+
+// A Table type for single elements, and all that the kernels need to make one for batches.
+//
+// A small table may be laid out for permuting vectors, with its thresholds in a search tree. Going
+// right at level k sets bit k of the node, and the pieces are numbered as the leaves are.
+template <class T>
+struct CpuTable : ArrangedTable<T> {
+  static constexpr bool kMayBeNarrow = true;
+  pace_dtype format;
+  int leaves;        // a power of two
+  const T* tree;     // may be null
+  const T* columns;  // with a tree, perhaps: the origins, then each piece's first slot, and so on
+
+  PACE_HD void find(const T (&key)[1], int (&piece)[1]) const {
+    if (!tree) return ArrangedTable<T>::find(key, piece);
+    piece[0] = 0;
+    for (int nodes = 1; nodes < leaves; nodes *= 2) {
+      piece[0] |= nodes & -int(tree[level_start(nodes) + piece[0]] <= key[0]);
+    }
+  }
+};
+
+template <class T>
+T evaluate_scalar(const CpuTable<T>& table, T x);
+
+// Whole batches of contiguous elements, at any alignment.
+struct Run {
+  pace_dtype dtype;
+  int64_t count;  // of the elements that matter; the last batch is padded
+  const char *x, *gate;
+  char* out;
+};
+
+// A coefficient gradient's sums. Neighbouring elements add to different copies of them, so as not
+// to wait for each other.
+struct Sums {
+  double* data;
+  int copies;  // a power of two
+};
+
+// Softmax, or else a norm.
+template <class T>
+struct RowTask {
+  int64_t width;
+  const CpuTable<T>* exp;    // null for a norm
+  const CpuTable<T>* scale;  // the reciprocal or the rsqrt
+  Norm norm;
+  const T *weight, *bias;  // null, or with a batch of padding on either side
+};
+
+// A panel is kBatch rows side by side, so a batch for each column. Arrays of T that a kernel writes
+// have room for whole batches, unless it says otherwise.
+template <class T>
+struct Kernels {
+  int most_in_tree, most_in_columns;  // pieces
+  void (*evaluate)(const CpuTable<T>& table, const Run& run);
+  void (*differentiate)(const CpuTable<T>& slope, const Run& run, Sums sums);
+  void (*widen)(pace_dtype dtype, const char* source, int64_t count, T* values);
+  void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);
+  // x and out hold just the row. Either may be the buffer.
+  void (*process_row)(const RowTask<T>& task, const T* x, T* buffer, T* out);
+  void (*process_panel)(const RowTask<T>& task, T* panel);
+  // Between kBatch rows, one after another, and a panel. Both need room for a Word more.
+  void (*to_panel)(const T* rows, int64_t width, T* panel);
+  void (*from_panel)(const T* panel, int64_t width, T* rows);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels<float> for_float;
+  Kernels<double> for_double;
+  // Evaluates 16-bit x from the table's kAnswerCount values.
+  void (*look_up)(const uint16_t* answers, const Run& run);
+};
+
+namespace isa {
+extern const InstructionSet baseline, avx2, avx512;  // the last two on x86-64 only
+}
+
+}  // namespace pace::cpu

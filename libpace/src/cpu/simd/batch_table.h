@@ -1,0 +1,184 @@
+// The Table type for batches. A small table's numbers are picked from vectors by permutes; a large
+// one's are loaded element by element.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace pace::cpu {
+namespace {
+
+constexpr int kTreeGroup = 4;  // vectors that descend together, to hide each step's latency
+template <class T>
+constexpr int kGroup = kTreeGroup * kLanes<T>;
+
+// Takes each node down from the level that has kNodes nodes, in a tree of at most kMostLeaves.
+template <int kNodes, int kMostLeaves, class T>
+PACE_INLINE void descend(const T* tree, int leaves, const T* key, Indices<T> (&node)[kTreeGroup]) {
+  if constexpr (kNodes < kMostLeaves) {
+    if (kNodes == leaves) return;
+    const T* level = tree + level_start(kNodes);
+    PACE_EACH_UNROLLED(v, kTreeGroup) {
+      const Vector<T> keys = load_as<Vector<T>>(key + v * kLanes<T>);
+      const auto passed = kNodes == 1 ? *level <= keys
+                                      : pick<larger(kNodes / kLanes<T>, 1)>(level, node[v]) <= keys;
+      constexpr bool kHasMasks = kVectorBytes == 64;
+      node[v] = kHasMasks ? (passed ? node[v] + kNodes : node[v]) : node[v] + (passed & kNodes);
+    }
+    descend<2 * kNodes, kMostLeaves>(tree, leaves, key, node);
+  }
+}
+
+// Finds the pieces of kTreeGroup vectors of keys.
+template <int kMostLeaves, class T>
+PACE_INLINE void search_tree(const T* tree, int leaves, const T* key, int* piece) {
+  Indices<T> node[kTreeGroup] = {};
+  descend<1, kMostLeaves>(tree, leaves, key, node);
+  PACE_EACH_UNROLLED(v, kTreeGroup) store_indices<T>(piece + v * kLanes<T>, node[v]);
+}
+
+template <class T>
+PACE_STAGE void find_in_tree(const CpuTable<T>& table, const Batch<T>& key, Batch<int>& piece) {
+  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<T>) {
+    search_tree<kTreeVectors * kLanes<T>>(table.tree, table.leaves, key + first, piece + first);
+  }
+}
+
+template <class T>
+PACE_STAGE void find_in_buckets(const CpuTable<T>& table, const Batch<T>& key,
+                                Batch<int>& __restrict piece) {
+  table.IndexedTable<T>::find(key, piece);
+}
+
+// Reads kCount neighbouring columns, whose length is at most kVectors vectors.
+template <int kVectors = 1, int kCount, class T>
+PACE_INLINE void pick_columns(const CpuTable<T>& table, int first_column, const Batch<int>& piece,
+                              Batch<T> (&values)[kCount]) {
+  if constexpr (kVectors <= kColumnVectors) {
+    constexpr int length = larger(kVectors * kLanes<T>, kShortestColumn);
+    if (table.leaves > kVectors * kLanes<T>) {
+      return pick_columns<2 * kVectors>(table, first_column, piece, values);
+    }
+    const T* __restrict columns = table.columns + first_column * length;
+    _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kLanes<T>) {
+      const Indices<T> at = load_indices<T>(piece + first);
+      PACE_EACH_UNROLLED(c, kCount) {
+        store_as(&values[c][first], pick<kVectors>(columns + c * length, at));
+      }
+    }
+  }
+}
+
+template <class T>
+PACE_STAGE void subtract_origins_of(const CpuTable<T>& table, const Batch<int>& piece,
+                                    Batch<T>& __restrict t) {
+  if (kColumnVectors == 0 || !table.columns) return table.subtract_origins(piece, t);
+  Batch<T> origins[1];
+  pick_columns(table, 0, piece, origins);
+  PACE_EACH(e, kBatch) t[e] -= origins[0][e];
+}
+
+template <class T>
+PACE_STAGE void fetch_slots(const CpuTable<T>& table, const Batch<int>& piece, int index,
+                            Slots<T, kBatch>& __restrict slots) {
+  if (table.columns) return pick_columns(table, 1 + index * Word<T>::kSlots, piece, slots);
+  const char* words = table.words + index * table.word_bytes;
+  const uint32_t stride = table.piece_bytes;
+  Batch<uint32_t> offset;
+  PACE_EACH(e, kBatch) offset[e] = piece[e] * stride;
+  words_to_slots<T>([&](int e) { return words + offset[e]; }, slots);
+}
+
+template <class T>
+struct BatchTable {
+  static constexpr bool kMayBeNarrow = true;
+  const CpuTable<T>* source;
+  int degree, order;
+  Switches switches;
+  const Bounds<T>* bounds;
+  pace_dtype format;
+
+  PACE_INLINE explicit BatchTable(const CpuTable<T>& table)
+      : source(&table),
+        degree(table.degree),
+        order(table.order),
+        switches(table.switches),
+        bounds(table.bounds),
+        format(table.format) {}
+
+  PACE_INLINE void find(const Batch<T>& key, Batch<int>& piece) const {
+    source->tree ? find_in_tree(*source, key, piece) : find_in_buckets(*source, key, piece);
+  }
+
+  PACE_INLINE void subtract_origins(const Batch<int>& piece, Batch<T>& t) const {
+    subtract_origins_of(*source, piece, t);
+  }
+
+  PACE_INLINE void fetch(const Batch<int>& piece, int index, Slots<T, kBatch>& slots) const {
+    fetch_slots(*source, piece, index, slots);
+  }
+
+  PACE_INLINE void fetch(const int (&piece)[1], int index, Slots<T, 1>& slots) const {
+    source->fetch(piece, index, slots);
+  }
+};
+
+// A table of at most kVectors vectors of pieces, with no rules, for a group of elements. With so
+// much known, the compiler keeps the whole evaluation in registers.
+template <class T, int kVectors>
+struct SmallTable {
+  static constexpr bool kMayBeNarrow = false;
+  static constexpr int kLength = larger(kVectors * kLanes<T>, kShortestColumn);
+  using Group = T[kGroup<T>];
+  using Pieces = int[kGroup<T>];
+  int degree, order;
+  Switches switches;
+  const Bounds<T>* bounds;
+  int leaves;
+  const T *tree, *columns;
+
+  PACE_INLINE explicit SmallTable(const CpuTable<T>& table)
+      : degree(table.degree),
+        order(table.order),
+        switches{Mode::kExtend, table.switches.has_origins, false},
+        bounds(table.bounds),
+        leaves(kVectors == 1 ? table.leaves : kVectors * kLanes<T>),
+        tree(table.tree),
+        columns(table.columns) {}
+
+  PACE_INLINE void find(const Group& key, Pieces& piece) const {
+    search_tree<kVectors * kLanes<T>>(tree, leaves, key, piece);
+  }
+
+  PACE_INLINE void read_column(int column, const Pieces& piece, Group& values) const {
+    PACE_EACH_UNROLLED(v, kTreeGroup) {
+      const Indices<T> at = load_indices<T>(piece + v * kLanes<T>);
+      store_as(values + v * kLanes<T>, pick<kVectors>(columns + column * kLength, at));
+    }
+  }
+
+  PACE_INLINE void subtract_origins(const Pieces& piece, Group& t) const {
+    Group origins;
+    read_column(0, piece, origins);
+    PACE_EACH(e, kGroup<T>) t[e] -= origins[e];
+  }
+
+  PACE_INLINE void fetch(const Pieces& piece, int index, Slots<T, kGroup<T>>& slots) const {
+    PACE_EACH_UNROLLED(s, Word<T>::kSlots) {
+      read_column(1 + index * Word<T>::kSlots + s, piece, slots[s]);
+    }
+  }
+};
+
+// Calls visit(a SmallTable) if there is one for this table, and says whether there is.
+template <class T, class Visit>
+PACE_INLINE bool with_small_table(const CpuTable<T>& table, Visit visit) {
+  if constexpr (kColumnVectors >= 2) {
+    if (!table.columns || table.switches.hardware || table.leaves > 2 * kLanes<T>) return false;
+    table.leaves <= kLanes<T> ? visit(SmallTable<T, 1>(table)) : visit(SmallTable<T, 2>(table));
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+}  // namespace pace::cpu

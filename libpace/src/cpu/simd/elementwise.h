@@ -1,0 +1,233 @@
+// Evaluation and gradients over runs of batches.
+#pragma once
+
+#include "cpu/simd/batch_table.h"
+#include "cpu/simd/convert.h"
+
+namespace pace::cpu {
+namespace {
+
+template <pace_dtype kFormat>
+PACE_STAGE void evaluate_in_format(BatchTable<float> table, const Batch<float>& x,
+                                   Batch<float>& __restrict y) {
+  table.format = kFormat;
+  table.order = 0;
+  pace::evaluate_narrow(table, x, y);
+}
+
+// The core finds these two in place of its own, which keeps them out of line.
+PACE_INLINE void evaluate_narrow(const BatchTable<float>& table, const Batch<float>& x,
+                                 Batch<float>& y) {
+  if (table.format == PACE_FLOAT16) return evaluate_in_format<PACE_FLOAT16>(table, x, y);
+  evaluate_in_format<PACE_BFLOAT16>(table, x, y);
+}
+
+// Only a row operation that mixes the hardware's tables with float64 comes here.
+PACE_INLINE void evaluate_narrow(const BatchTable<double>& table, const Batch<double>& x,
+                                 Batch<double>& y) {
+  CpuTable<double> scalar = *table.source;
+  scalar.switches = table.switches;
+  PACE_EACH(e, kBatch) y[e] = evaluate_scalar(scalar, x[e]);
+}
+
+// Asks early for the memory that a batch will need: waiting for it would stall every stage.
+template <class T>
+PACE_INLINE void prefetch(const void* batch, int count = kBatch) {
+  PACE_EACH_UNROLLED(line, int(count * sizeof(T) / 64)) {
+    __builtin_prefetch(static_cast<const char*>(batch) + 2048 + 64 * line);
+  }
+}
+
+// The polynomials alone, for any table. t and y may be the same.
+template <class T>
+PACE_STAGE void evaluate_any_pieces(const CpuTable<T>& source, const char* t, char* y) {
+  BatchTable<T> table(source);
+  table.switches.mode = Mode::kExtend;
+  table.format = kDtypeOf<T>;
+  alignas(kVectorBytes) Batch<T> arguments, values;
+  prefetch<T>(t);
+  prefetch<T>(y);
+  copy_batch<T>(t, arguments);
+  evaluate(table, arguments, values);
+  copy_batch<T>(values, y);
+}
+
+// Whether some y is NaN though its t is not, as it is where t is infinite.
+template <class T>
+PACE_INLINE bool has_new_nan(const T* t, const T* y) {
+  Vector<T> sum = load_as<Vector<T>>(y);
+  PACE_EACH_UNROLLED(v, kTreeGroup - 1) sum += load_as<Vector<T>>(y + (v + 1) * kLanes<T>);
+  if (__builtin_expect(!any_lane(sum != sum), 1)) return false;
+  Indices<T> found{};
+  PACE_EACH_UNROLLED(v, kTreeGroup) {
+    const auto ts = load_as<Vector<T>>(t + v * kLanes<T>),
+               ys = load_as<Vector<T>>(y + v * kLanes<T>);
+    found = ys != ys ? found | (ts == ts) : found;
+  }
+  return any_lane(found);
+}
+
+template <class T>
+PACE_STAGE void redo_group(const CpuTable<T>& table, const char* t, char* y) {
+  alignas(kVectorBytes) Batch<T> values = {};
+  memcpy(values, t, kGroup<T> * sizeof(T));
+  evaluate_any_pieces(table, reinterpret_cast<char*>(values), reinterpret_cast<char*>(values));
+  memcpy(y, values, kGroup<T> * sizeof(T));
+}
+
+template <class T, class Table>
+PACE_STAGE void evaluate_small_pieces(Table table, const CpuTable<T>& source, const char* t,
+                                      int64_t bytes, char* y) {
+  table.switches.mode = Mode::kExtend;
+  table.switches.hardware = false;
+  for (int64_t at = 0; at < bytes; at += kGroup<T> * sizeof(T)) {
+    T arguments[kGroup<T>], values[kGroup<T>];
+    copy_batch<T, kGroup<T>>(t + at, arguments);
+    evaluate<Infinities::kIgnored>(table, arguments, values);
+    if (has_new_nan(arguments, values)) {
+      redo_group(source, t + at, y + at);
+    } else {
+      copy_batch<T, kGroup<T>>(values, y + at);
+    }
+  }
+}
+
+// The polynomials alone, on whole batches of T at any alignment.
+template <class T>
+PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments, int64_t count,
+                                void* values) {
+  const char* t = static_cast<const char*>(arguments);
+  char* y = static_cast<char*>(values);
+  const int64_t bytes = count * sizeof(T);
+  if (with_small_table(table,
+                       [&](auto small) { evaluate_small_pieces(small, table, t, bytes, y); }))
+    return;
+  for (int64_t at = 0; at < bytes; at += sizeof(Batch<T>))
+    evaluate_any_pieces(table, t + at, y + at);
+}
+
+// y = table(x). Each step takes all the batches in turn, which lets them overlap in the CPU.
+template <class T>
+PACE_STAGE void evaluate_batches(const CpuTable<T>& source, const T* __restrict x, int count,
+                                 T* __restrict y) {
+  const BatchTable<T> table(source);
+  if (table.format != kDtypeOf<T> && table.order == 0) {
+    for (int first = 0; first < count; first += kBatch) {
+      evaluate_narrow(table, batch_at(x + first), batch_at(y + first));
+    }
+    return;
+  }
+  if (table.switches.mode == Mode::kExtend) return evaluate_pieces(source, x, count, y);
+  for (int first = 0; first < count; first += kBatch) {
+    map_arguments(table.switches.mode, *table.bounds, batch_at(x + first), batch_at(y + first));
+  }
+  evaluate_pieces(source, y, count, y);
+  for (int first = 0; first < count; first += kBatch) {
+    finish(table, batch_at(x + first), batch_at(y + first));
+  }
+}
+
+// The gate, on values that have been rounded to a 16-bit dtype already.
+PACE_STAGE void gate_rounded(pace_dtype dtype, const Batch<uint16_t>& rounded, const char* gate,
+                             char* out) {
+  alignas(kVectorBytes) Batch<float> y, factor;
+  load_narrower(dtype, reinterpret_cast<const char*>(rounded), y);
+  load_narrower(dtype, gate, factor);
+  apply_gate(PACE_FLOAT32, 0, factor, y);
+  store_narrower(dtype, y, out);
+}
+
+template <class T>
+PACE_INLINE void gate_and_store(const Run& run, int order, int64_t at, Batch<T>& y) {
+  const pace_dtype dtype = run.dtype;
+  if (run.gate && size_of(dtype) == 2 && order == 0) {
+    alignas(kVectorBytes) Batch<uint16_t> rounded;
+    store_narrower(dtype, y, reinterpret_cast<char*>(rounded));
+    return gate_rounded(dtype, rounded, run.gate + at, run.out + at);
+  }
+  if (run.gate) {
+    alignas(kVectorBytes) Batch<T> gate;
+    prefetch<T>(run.gate + at);
+    load_batch(dtype, run.gate + at, gate);
+    apply_gate(dtype == PACE_FLOAT32 ? PACE_FLOAT32 : kDtypeOf<T>, order, gate, y);
+  }
+  prefetch<T>(run.out + at);
+  store_batch(dtype, y, run.out + at);
+}
+
+template <class T>
+void evaluate_run(const CpuTable<T>& table, const Run& run) {
+  const int64_t padded = round_up<int64_t>(run.count, kBatch);
+  if (run.dtype == kDtypeOf<T> && table.switches.mode == Mode::kExtend && !run.gate) {
+    return evaluate_pieces(table, run.x, padded, run.out);
+  }
+  constexpr int kChunk = 1024 / sizeof(T);
+  const int size = size_of(run.dtype);
+  for (int64_t first = 0; first < padded; first += kChunk) {
+    const int count = int(smaller<int64_t>(kChunk, padded - first));
+    alignas(kVectorBytes) T x[kChunk], y[kChunk];
+    for (int e = 0; e < count; e += kBatch) {
+      prefetch<T>(run.x + (first + e) * size);
+      load_batch(run.dtype, run.x + (first + e) * size, batch_at(x + e));
+    }
+    evaluate_batches(table, x, count, y);
+    for (int e = 0; e < count; e += kBatch) {
+      gate_and_store(run, table.order, (first + e) * size, batch_at(y + e));
+    }
+  }
+}
+
+void look_up(const uint16_t* answers, const Run& run) {
+  for (int64_t at = 0; at < run.count * 2; at += kBatch * 2) {
+    alignas(kVectorBytes) Batch<uint16_t> rounded;
+    char* target = run.gate ? reinterpret_cast<char*>(rounded) : run.out + at;
+    const char* x = run.x + at;
+    _Pragma("GCC unroll 8") PACE_EACH(e, kBatch) {
+      store_as(target + 2 * e, answers[load_as<uint16_t>(x + 2 * e)]);
+    }
+    if (run.gate) gate_rounded(run.dtype, rounded, run.gate + at, run.out + at);
+  }
+}
+
+template <class T>
+PACE_STAGE void add_terms(const Slots<T, kBatch>& terms, const Batch<uint32_t>& offset,
+                          double* sums) {
+  using Terms = typename VectorOf<T, Word<T>::kSlots>::Type;
+  using Totals = typename VectorOf<double, Word<T>::kSlots>::Type;
+  slots_to_words<T>(terms, [&](int e, const char* word) {
+    Totals totals;
+    memcpy(&totals, sums + offset[e], sizeof totals);
+    totals += __builtin_convertvector(load_as<Terms>(word), Totals);
+    memcpy(sums + offset[e], &totals, sizeof totals);
+  });
+}
+
+// The sums are laid out by piece, then copy, then word. The padding of the last batch goes to the
+// piece before the first.
+template <class T>
+void differentiate_run(const CpuTable<T>& slope, const Run& run, Sums sums) {
+  const BatchTable<T> table(slope);
+  const int size = size_of(run.dtype), stride = SumsLayout<T>::under(table).sums_per_piece();
+  for (int64_t first = 0; first < run.count; first += kBatch) {
+    const int count = int(smaller<int64_t>(kBatch, run.count - first));
+    alignas(kVectorBytes) Batch<T> x, g, grad_x;
+    prefetch<T>(run.x + first * size);
+    prefetch<T>(run.gate + first * size);
+    if (run.out) prefetch<T>(run.out + first * size);
+    load_batch(run.dtype, run.x + first * size, x);
+    load_batch(run.dtype, run.gate + first * size, g);
+    const auto add = [&](int index, const Batch<int>& piece, const Slots<T, kBatch>& terms) {
+      Batch<uint32_t> offset;
+      PACE_EACH(e, kBatch) {
+        const int row = (piece[e] + 1) & -int(e < count);
+        offset[e] = (row * sums.copies + (e & (sums.copies - 1))) * stride;
+      }
+      add_terms<T>(terms, offset, sums.data + index * Word<T>::kSlots - sums.copies * stride);
+    };
+    differentiate(table, run.out, x, g, grad_x, add);
+    if (run.out) store_batch(run.dtype, grad_x, run.out + first * size);
+  }
+}
+
+}  // namespace
+}  // namespace pace::cpu
