@@ -125,6 +125,26 @@ def test_weights_of_another_dtype(backend, dtype, vector_dtype, rng):
         check(backend, "layer_norm", values, rng, vector_dtype=vector_dtype)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pieces": 1},
+        {"pieces": 2, "degree": 0},
+        {"pieces": 16, "degree": 3},
+        {"pieces": 31},
+        {"pieces": 200},
+        {"degree": 5},
+        {"pieces": None, "partition": (-0.35, -0.3, 0, 0.001, 0.002, 0.3, 0.35)},
+    ],
+    ids=str,
+)
+def test_any_exp_table(backend, dtype, options, rng):
+    exp, values = coarse("exp", **options), rng.normal(0, 3, (9, 700)).astype(dtype)
+    y = softmax(backend, backend.array(values), exp=exp)
+    assert_close(y, expected_softmax(values, exp=exp), dtype)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2, -2])
 def test_any_softmax_axis(backend, axis, dtype, rng):
     values = rng.normal(0, 3, (70, 33, 45)).astype(dtype)

@@ -80,10 +80,11 @@ struct NarrowStep {
 
 // The zero to start from, so that the steps through the padding leave the leading coefficient as it
 // is even if that is -0: the last product must be -0, and a negative t flips the sign at each step.
+// Only the hardware promises the sign of a zero.
 template <class T>
-PACE_HD T leading_zero(T t, int padding) {
+PACE_HD T leading_zero(T t, bool flips) {
   const auto sign = bits_of(T(-0.0));
-  return bit_cast<T>(sign ^ (bits_of(t) & (padding % 2 ? 0 : sign)));
+  return bit_cast<T>(sign ^ (bits_of(t) & (flips ? sign : 0)));
 }
 
 // kWords is the count of words if that is known at compile time.
@@ -92,7 +93,8 @@ PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const 
                     T (&y)[N]) {
   const int degree = derivative_degree(table.degree, table.order);
   const int words = kWords ? kWords : Word<T>::count_for(degree);
-  PACE_EACH(e, N) y[e] = leading_zero(t[e], Word<T>::padding_for(degree));
+  PACE_EACH(e, N)
+  y[e] = leading_zero(t[e], table.switches.hardware && Word<T>::padding_for(degree) % 2 == 0);
   int index = 0;
   PACE_UNROLL_BY(kWords ? kWords : 1)
   do {

@@ -55,9 +55,12 @@ void evaluate_part(const Launcher& launcher, const pace_table& table, const Elem
                           counters);
   }
   const PlanRef<T> plan = plan_for<T>(launcher, table, part.dtype, context);
-  const bool done = aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
-                      return launch_staged<decltype(stored)>(launcher, plan, part, counters);
-                    });
+  const bool done =
+      aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
+        const Effort effort =
+            effort_of(table, plan.words_per_piece(), part.gate.data, sizeof stored);
+        return launch_staged<decltype(stored)>(launcher, plan, part, effort, counters);
+      });
   if (!done) launch_planned(launcher, plan, part);
 }
 

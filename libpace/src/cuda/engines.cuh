@@ -68,7 +68,7 @@ struct AnswerEngine {
   template <class Loop>
   PACE_DEVICE static void run(Source answers, pace_dtype dtype, Loop loop) {
     stage_bytes(shared_memory(), answers, kAnswerBytes);
-    __syncthreads();
+    finish_staging();
     loop(AnswerEngine{dtype});
   }
 

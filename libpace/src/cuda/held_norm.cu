@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kResidentThreads)
   const StagedScale<Mode::kRsqrt> rsqrt{plan.rsqrt};
   RowShare<kDtype, kSlots> share(rows, reinterpret_cast<float*>(shared_memory() + rsqrt.bytes()));
   rsqrt.stage();
-  __syncthreads();
+  finish_staging();
   share.for_each([&](auto& row) { normalize_row(row, per_column, plan.norm, rsqrt); });
 }
 

@@ -213,7 +213,8 @@ class RowShare {
       PACE_EACH(k, kSlots) packs[k] = has(k) ? gather(x, k) : Pack{};
       return;
     }
-    PACE_EACH(k, kSlots) packs[k] = has(k) && !is_ragged(k) ? read_once(x - back(k)) : Pack{};
+    PACE_EACH(k, kSlots)
+    packs[k] = has(k) && !is_ragged(k) ? *reinterpret_cast<const Pack*>(x - back(k)) : Pack{};
     if (has(0) && is_ragged(0)) packs[0] = gather(x, 0);
   }
 

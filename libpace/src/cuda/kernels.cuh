@@ -36,7 +36,7 @@ void launch_copy(const Launcher& launcher, const Elements& part);
 // `counters` is kCounterBytes of workspace, or null.
 template <class S, class T>
 bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part,
-                   void* counters);
+                   Effort effort, void* counters);
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
                         void* counters);
 void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,

@@ -14,18 +14,6 @@ struct alignas(16) Pack {
 template <class S>
 constexpr int kPackSize = sizeof(Pack) / sizeof(S);
 
-// Leaves the L1 cache to what is read again.
-PACE_DEVICE Pack read_once(const void* address) {
-#ifdef ALLOC
-  return *static_cast<const Pack*>(address);
-#endif
-  Pack pack;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
-               : "l"(address));
-  return pack;
-}
-
 template <class S>
 PACE_DEVICE S element_of(const Pack& pack, int e) {
   if constexpr (sizeof(S) == 2) {

@@ -15,9 +15,8 @@ PACE_DEVICE void stage_rows(const Staging<float>& base, char* shared, Source sou
   const PlanRef<float>& plan = base.plan;
   auto* words = reinterpret_cast<Word<float>*>(shared + plan.layout.words_offset);
   stage_bytes(shared, plan.bytes, plan.layout.words_offset);
-#pragma unroll 4
   for (int i = threadIdx.x; i < base.word_bytes() / sizeof(Word<float>); i += blockDim.x) {
-    words[i] = plan.stored_words()[source(i)];
+    start_copy(words + i, plan.stored_words() + source(i));
   }
 }
 
@@ -56,13 +55,6 @@ struct LaneTable : ArrangedTable<float> {
   }
 };
 
-// The evaluator finds these in place of the general one.
-template <int N>
-PACE_DEVICE void horner(const LaneTable& table, FusedStep step, const int (&piece)[N],
-                        const float (&t)[N], float (&y)[N]) {
-  pace::horner<kWords>(table, step, piece, t, y);
-}
-
 // The index, the words as [piece][word][copy], then the entries' copies.
 struct LaneStaging {
   using Table = LaneTable;
@@ -97,6 +89,7 @@ struct RotatedTable : ArrangedTable<float> {};
 // One element's words, in registers.
 struct HeldWords {
   int degree, order;
+  Switches switches;
   Word<float> words[kWords];
 
   // Swaps the words whose indices differ in `bit`.
@@ -116,12 +109,13 @@ struct HeldWords {
   }
 };
 
+// The evaluator finds this in place of the general one.
 template <int N>
 PACE_DEVICE void horner(const RotatedTable& table, FusedStep step, const int (&piece)[N],
                         const float (&t)[N], float (&y)[N]) {
   const int turn = threadIdx.x % kWords;
   PACE_EACH(e, N) {
-    HeldWords held{derivative_degree(table.degree, table.order), 0, {}};
+    HeldWords held{derivative_degree(table.degree, table.order), 0, table.switches, {}};
     const auto* row =
         reinterpret_cast<const Word<float>*>(table.words + piece[e] * table.piece_bytes);
     PACE_EACH(w, kWords) held.words[w] = row[w ^ turn];
@@ -159,7 +153,7 @@ bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Ele
                        void* counters) {
   if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
   feed<TableEngine<float, float, Staged, std::is_same_v<Staged, LaneStaging>>, false>(
-      launcher, part, staged, staged.bytes(), counters);
+      launcher, part, staged, staged.bytes(), Effort::kHeavy, counters);
   return true;
 }
 

@@ -15,17 +15,17 @@ struct Schedule {
   int rounds, interleaved;
   uint32_t* counters;  // null: each warp takes `rounds` fixed units
 
-  int ahead;
+  Prefetch prefetch;
 };
 
 // Clears the counters if the tiling wants tickets.
 inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t units,
-                               void* counters) {
+                               Prefetch prefetch, void* counters) {
   if (tiling.tickets) launcher.clear(counters, kCounterBytes);
   return {units, tiling.rounds, tiling.interleaved,
           tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr,
 
-          tiling.units_ahead};
+          prefetch};
 }
 
 // One warp's units. All its lanes make the same calls.
@@ -43,11 +43,12 @@ class Turns {
 
   PACE_DEVICE bool is_done() const { return unit >= end_; }
 
-  // Moves on to the next unit, and calls meanwhile() while the ticket is on its way. A warp keeps
-  // to the units of one counter: those with the same remainder as its first.
+  // Moves on to the next unit, and calls meanwhile() while the ticket is on its way. Each counter
+  // hands out the units with one remainder, and every warp visits them in turn. So they stay level,
+  // and once one is used up the next has had enough visits to be used up too.
   template <class Meanwhile>
   PACE_DEVICE void advance(Meanwhile meanwhile) {
-    const uint32_t counter = unit % kCounters;
+    const uint32_t counter = (unit + 1) % kCounters;
     uint32_t ticket = 0;
     if (schedule_.counters && threadIdx.x % kWarp == 0) {
       ticket = atomicAdd(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)), 1);

@@ -12,11 +12,30 @@ PACE_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(shared_packs);
 }
 
+// Copies 16 bytes to shared memory, where they are once finish_staging() returns. Not waiting in
+// between makes all of a block's staging cost one trip to memory.
+PACE_DEVICE void start_copy(void* target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(target))),
+      "l"(source));
+#else
+  *static_cast<Pack*>(target) = *static_cast<const Pack*>(source);
+#endif
+}
+
+PACE_DEVICE void finish_staging() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
 PACE_DEVICE void stage_bytes(char* target, const void* source, int bytes) {
-  const int packs = bytes / sizeof(Pack);
-#pragma unroll 4
-  for (int i = threadIdx.x; i < packs; i += blockDim.x) {
-    reinterpret_cast<Pack*>(target)[i] = static_cast<const Pack*>(source)[i];
+  PACE_NO_UNROLL
+  for (int offset = threadIdx.x * sizeof(Pack); offset < bytes;
+       offset += blockDim.x * sizeof(Pack)) {
+    start_copy(target + offset, static_cast<const char*>(source) + offset);
   }
 }
 
@@ -41,18 +60,28 @@ struct Staging {
   }
   PACE_HD int bytes() const { return plan.layout.words_offset + word_bytes(); }
 
-  // All threads of the block call this, then __syncthreads(), then table().
+  // All threads of the block call this, then finish_staging(), then table().
   PACE_DEVICE void stage(char* shared) const {
     auto* words = reinterpret_cast<Word<T>*>(shared + plan.layout.words_offset);
     const int pieces = plan.layout.pieces, copies = 1 << copies_log2;
     stage_bytes(shared, plan.bytes, plan.layout.words_offset);
+    const int count = plan.words_per_piece();
+    if (plan.order == 0) {
+      PACE_NO_UNROLL
+      for (int i = threadIdx.x; i < pieces * copies; i += blockDim.x) {
+        const Word<T>* row = plan.stored_words() + (i >> copies_log2) * count;
+        PACE_NO_UNROLL
+        for (int index = 0; index < count; ++index)
+          start_copy(words + index * pieces * copies + i, row + index);
+      }
+      return;
+    }
     PACE_NO_UNROLL
-    for (int i = threadIdx.x; i < pieces * plan.words_per_piece(); i += blockDim.x) {
+    for (int i = threadIdx.x; i < pieces * count; i += blockDim.x) {
       const Word<T> word = plan.word(i % pieces, i / pieces);
       PACE_NO_UNROLL
-      for (int copy = 0; copy < copies; ++copy) {
+      for (int copy = 0; copy < copies; ++copy)
         words[i << copies_log2 | (copy + threadIdx.x) & (copies - 1)] = word;
-      }
     }
   }
 
@@ -67,7 +96,7 @@ struct Staging {
 template <class Staged>
 PACE_DEVICE typename Staged::Table staged_table(const Staged& staging) {
   staging.stage(shared_memory());
-  __syncthreads();
+  finish_staging();
   return staging.table(shared_memory());
 }
 

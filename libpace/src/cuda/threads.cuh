@@ -13,8 +13,13 @@ constexpr unsigned kAllLanes = ~0u;
 PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
 
-PACE_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+template <bool kToL1>
+PACE_DEVICE void prefetch_line(const void* address) {
+  if (kToL1) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  } else {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
 }
 
 // Lets the compiler use global rather than generic accesses.

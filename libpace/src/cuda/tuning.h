@@ -53,7 +53,7 @@ inline int comfortable_shared_bytes(const Device& device) {
 inline int word_copies_log2(const Device& device, int pieces, int other_bytes, int word_bytes,
                             int64_t data_bytes) {
   const int64_t room = smaller<int64_t>(comfortable_shared_bytes(device) - other_bytes,
-                                        data_bytes / device.multiprocessors / knob("SHARE", 4));
+                                        data_bytes / device.multiprocessors / knob("SHARE", 1));
   int log2 = pieces <= 8 ? 0 : knob("COPIES", 3);
   while (log2 > 0 && int64_t(word_bytes) << log2 > room) --log2;
   return log2;
@@ -84,31 +84,61 @@ inline int sum_slots(const Device& device, int coeffs, int64_t count, bool deter
 // Ticket counters lie far enough apart to be served by different slices of the L2 cache.
 constexpr int kCounters = 8, kCounterSpacing = 256, kCounterBytes = kCounters * kCounterSpacing;
 
+// How long a warp computes on a unit, and so has no loads in flight.
+enum class Effort { kLight, kMedium, kHeavy };
+
+// Reading a gate as well doubles a warp's loads in flight.
+inline Effort effort_of(const pace_table& table, int words_per_piece, bool gated,
+                        int element_bytes) {
+  const int work =
+      words_per_piece + (table.reduction ? 2 : table.outside || table.arithmetic) - gated;
+  if (element_bytes == 2 || work > (element_bytes == 8 ? 4 : 2)) return Effort::kHeavy;
+  return work > (element_bytes == 8 ? 2 : 1) ? Effort::kMedium : Effort::kLight;
+}
+
+// Prefetching into L2 covers for that. More of it than is needed costs memory bandwidth.
+struct Prefetch {
+  int ahead;  // the unit this many on
+  bool next;  // the warp's own next unit
+};
+
+inline Prefetch prefetch_for(const Device& device, Effort effort) {
+  const int eighth = device.multiprocessors * kResidentThreads / 32 / 8;
+  const int pf = knob("PF", effort == Effort::kHeavy ? -1 : effort == Effort::kMedium);
+  return {pf * eighth, pf < 0};
+}
+
 // A block stages its table once, then each warp takes `rounds` units, or draws tickets for them.
 struct Tiling {
   Grid grid;
   int rounds, interleaved;
   bool tickets;
-  int units_ahead;  // how far on a warp prefetches into L2
 };
 
 inline Tiling tile_units(const Device& device, int shared_bytes, int units, int unit_bytes,
                          bool has_counters, int most_units_per_block) {
+  // Small blocks come and go smoothly, but each stages a table of its own.
   int threads = knob("THREADS", 256);
-  const int room = smaller<int>(device.shared_bytes_per_multiprocessor, knob("ROOM", 164) << 10);
-  while (threads < kResidentThreads && kResidentThreads / threads * (shared_bytes + 1024) > room) {
+  const int64_t bytes = int64_t(units) * unit_bytes;
+  const int64_t room =
+      smaller<int64_t>(smaller<int>(device.shared_bytes_per_multiprocessor, 164 << 10),
+                       bytes / device.multiprocessors / knob("WIDE", 4));
+  while (threads < kResidentThreads && kResidentThreads / threads * (shared_bytes + 1024) > room &&
+         (units * 32 >= 2 * threads * device.multiprocessors * 7 / 8)) {
     threads *= 2;
   }
   const int warps = threads / 32, tiles = ceil_div(units, warps);
-  const int resident =
-      device.multiprocessors * larger<int>(kResidentThreads / threads - knob("FEWER", 0), 1);
-  const int ahead = knob("PF", 0) * resident * warps / 8;
-  if (has_counters && tiles > resident && knob("TICKETS", 1))
-    return {{resident, threads, shared_bytes}, 1, resident, true, ahead};
+  const int per_multiprocessor =
+      clamp<int>(device.shared_bytes_per_multiprocessor / (shared_bytes + 1024), 1,
+                 larger<int>(kResidentThreads / threads - knob("FEWER", 0), 1));
+  const int resident = device.multiprocessors * per_multiprocessor;
+  // Clearing the counters takes some 2 us.
+  if (has_counters && bytes >= 1 << 27 && knob("TICKETS", 1))
+    return {{resident, threads, shared_bytes}, 1, resident, true};
 
   // Short blocks keep together, until staging costs more than that saves.
   const int wanted =
-      larger<int>(smaller<int>(knob("RATIO", 4) * larger(shared_bytes, 4096) / unit_bytes,
+      larger<int>(smaller<int>(knob("RATIO", 16) * larger(shared_bytes, 2048) / unit_bytes,
                                most_units_per_block) /
                       warps,
                   1);
@@ -117,8 +147,7 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
   return {{round_up(ceil_div(tiles, rounds), interleaved), threads, shared_bytes},
           rounds,
           interleaved,
-          false,
-          ahead};
+          false};
 }
 
 // A row held in registers is shared by `group` threads: a power of two within a warp, or else a
@@ -140,7 +169,7 @@ inline RowTiling tile_rows(const Device& device, int shared_bytes, int rows, int
   const int threads = group <= 32 ? knob("ROWTHREADS", 128) : group;
   const int tiles = ceil_div(rows, threads / group), tile_bytes = 16 * packs * (threads / group);
   const int wanted = larger<int>(knob("ROWROUNDS", group > 256 ? 2 : 1),
-                                 knob("ROWRATIO", 4) * shared_bytes / tile_bytes);
+                                 knob("ROWRATIO", 3) * shared_bytes / tile_bytes);
   const int rounds =
       clamp(tiles / (8 * device.multiprocessors * (kResidentThreads / threads)), 1, wanted);
   return {

@@ -117,11 +117,12 @@ class Unit {
     return bits;
   }
 
+  template <bool kToL1 = false>
   PACE_DEVICE void prefetch(bool has_gate) const {
     if (!packed_) return;
     PACE_EACH(k, kPacks) {
-      prefetch_to_l2(first_pack(space_.x) + k * kWarp);
-      if (has_gate) prefetch_to_l2(first_pack(space_.gate) + k * kWarp);
+      prefetch_line<kToL1>(first_pack(space_.x) + k * kWarp);
+      if (has_gate) prefetch_line<kToL1>(first_pack(space_.gate) + k * kWarp);
     }
   }
 
