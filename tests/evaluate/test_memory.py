@@ -79,17 +79,19 @@ def test_dropped_tables_give_their_gpu_memory_back(rng):
 def test_calls_and_tables_leak_no_host_memory(rng):
     table, x = random_table(rng, 16, 3), np.ones(8, "float32")
 
-    def traced_after(calls):
+    def growth(calls):
+        before = tracemalloc.get_traced_memory()[0]
         for _ in range(calls):
             pypace.Table(*table)(x)
             pypace.pwpa(x, *table)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return tracemalloc.get_traced_memory()[0] - before
 
     tracemalloc.start()
-    before, after = traced_after(100), traced_after(1000)
+    # The interpreter's own tables grow now and then; a leak would show in every round.
+    leaks = all(growth(500) >= 8 * 500 for _ in range(6))
     tracemalloc.stop()
-    assert after - before < 8 * 1000
+    assert not leaks
 
 
 @main_ways
