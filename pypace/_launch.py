@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pypace._arrays import library_of
+from pypace._arrays import Library, library_of
 from pypace._binding import CPU, check, ffi, lib
 from pypace._dtypes import CODES, arithmetic_dtype
 from pypace._form import matrix_shape, row_axis
@@ -35,12 +35,12 @@ def evaluate(
     order: int = 0,
 ) -> Any:
     """The table's derivative of this order at x, times the gate if there is one."""
-    key = None
-    if gate is None and out is None and not linear_scan and not order:
+    key = full_key = None
+    if out is None and not linear_scan:
         library = library_of(x)
         key = source.repeat_key(library, x)
-        repeat = None if key is None else source.repeats.get(key)
-        if repeat is not None:
+    if key is not None:
+        if gate is None and not order and (repeat := source.repeats.get(key)):
             table, dtype, context = repeat
             result, count, x_pointer, result_pointer = library.start_result(x)
             if count < _SMALL_COUNT:  # else it may want a workspace
@@ -51,6 +51,10 @@ def evaluate(
                     check(status)
                 return result
             del result
+        if gate is None or _is_laid_out_like(library, gate, x):
+            full_key = key, order, gate is None, x.shape
+            if repeat := source.repeats.get(full_key):
+                return _repeat_in_full(repeat, library, x, gate)
 
     site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
     gate_struct = site.optional_struct(gate, "gate")
@@ -68,15 +72,39 @@ def evaluate(
         library_of(out).written(out)
     elif site.array is not x and not site.view.shape and site.library.name == "numpy":
         return result[()]  # a number for a number
-    if (
-        key is not None
-        and site.array is x
-        and source.may_repeat(site)
-        and not site.context.workspace
-    ):
+    if full_key is not None and site.array is x and source.may_repeat(site):
         if len(source.repeats) >= _MOST_REPEATS:
             source.repeats.clear()
-        source.repeats[key] = table, CODES[site.view.dtype], site.context
+        is_plain = gate is None and not order and not site.context.workspace
+        is_small = is_plain and math.prod(x.shape) < _SMALL_COUNT
+        source.repeats[key if is_small else full_key] = table, CODES[site.view.dtype], site.context
+    return result
+
+
+def _is_laid_out_like(library: Library, gate: Any, x: Any) -> bool:
+    return (
+        type(gate) is type(x)
+        and gate.shape == x.shape
+        and library.call_key(gate) == library.call_key(x)
+    )
+
+
+def _repeat_in_full(repeat: tuple[Any, int, Any], library: Library, x: Any, gate: Any) -> Any:
+    """A call on contiguous arrays again, which has a gate, an order or a workspace.
+
+    A training step makes two of these, and the host has to stay ahead of the GPU.
+    """
+    table, dtype, context = repeat
+    result, count, x_pointer, result_pointer = library.start_result(x)
+    if context.workspace_bytes:
+        workspace = library.empty((context.workspace_bytes,), "uint8", x)
+        context = ffi.new("pace_context*", context[0])
+        context.workspace = library.address(workspace)
+    shape = ffi.new("int64_t*", count)
+    pointers = x_pointer, 0 if gate is None else library.address(gate), result_pointer
+    arrays = ffi.new("pace_array[3]", [(pointer, dtype, 1, shape) for pointer in pointers])
+    gate_struct = ffi.NULL if gate is None else arrays + 1
+    check(lib.pace_evaluate(table, arrays, gate_struct, arrays + 2, context))
     return result
 
 

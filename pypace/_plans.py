@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from pypace._arrays import Library, View
 from pypace._binding import CPU, check, lib
+from pypace._compilers import not_traced
 from pypace._definition import Definition
 from pypace._dtypes import CODES
 from pypace._site import Site
@@ -22,15 +23,6 @@ _PER_THREAD_STREAM = 2  # one handle for many streams
 
 # Dropped copies that a kernel may still be reading, by device.
 _retired: dict[int, dict[object, View]] = {}
-
-
-_Function = TypeVar("_Function")
-
-
-def not_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result` without the import: it runs once, at compile time."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class PlanTensors:

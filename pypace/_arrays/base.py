@@ -87,3 +87,7 @@ class Library(abc.ABC):
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         """For an x with a `call_key`: a new result, the element count and the two addresses."""
         raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        """Of an array that has a `call_key`, or that `empty` has made."""
+        return self.view(array, "the array").pointer

@@ -107,6 +107,9 @@ class Torch(Library):
         except RuntimeError:  # sparse or nested
             return None
 
+    def address(self, array: Any) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = torch.empty_like(x)
         return result, x.numel(), x.data_ptr(), result.data_ptr()

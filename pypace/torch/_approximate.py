@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from pypace._table import Table
 from pypace.torch import _stack, _stand_ins
-from pypace.torch._functions import Function, Nature, identify, opened, reduced
+from pypace.torch._functions import Function, Nature, identify, opened, reduced, scripts_in
 from pypace.torch._report import KINDS, Report, Site
 from pypace.torch._rules import RULES, Call, Exact, Rule
 from pypace.torch._tables import Tables
@@ -41,8 +41,9 @@ class _Origins:
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._known)
+    def concern(self, args: tuple[Any, ...]) -> bool:
+        """A quick test, which spares most calls `follow`."""
+        return not self._known.keys().isdisjoint(map(id, args))
 
     def of(self, value: Any) -> str | None:
         entry = self._known.get(id(value))
@@ -94,12 +95,12 @@ class _Mode(TorchFunctionMode):
         self.origins = _Origins()
         self.non_linear: Callable[..., torch.Tensor | None] = _Mode._non_linear
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes seconds
-            self.non_linear = torch.compiler.disable(self.non_linear)
-        self.task = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+            self.non_linear = torch.compiler.disable(self.non_linear)  # type: ignore[no-untyped-call]
+        self.task = torch._C._current_graph_task_id()
 
     def is_dormant(self) -> bool:
         """Whether a backward pass has inherited the mode. What that recomputes has its own."""
-        return bool(torch._C._current_graph_task_id() != self.task)  # type: ignore[attr-defined]
+        return bool(torch._C._current_graph_task_id() != self.task)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -122,7 +123,7 @@ class _Mode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if function.nature is Nature.CONSTANT:
             self.origins.mark(result, _CONSTANT)
-        elif self.origins:
+        elif self.origins.concern(args):
             self.origins.follow(function, (*args, *kwargs.values()), result)
         return result
 
@@ -162,7 +163,7 @@ class _Mode(TorchFunctionMode):
         in_place, out = kwargs.pop("inplace", function.in_place), kwargs.pop("out", None)
         if not _accepts(rule.replace, len(args), tuple(kwargs)):
             raise Exact("its arguments are not understood")
-        first = args[0] if args else kwargs.get("input", kwargs.get("query"))
+        first: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
         operand = (args[1] if len(args) > 1 else kwargs["other"]) if name == "div" else first
         kind = self._kind(rule, operand)
 
@@ -174,7 +175,8 @@ class _Mode(TorchFunctionMode):
         _stack.extend_checkpoints(self.setup.names, self.last, self._resume, self)
         if self.report is not None and call.inputs is not None:
             with torch._C.DisableTorchFunction():  # an outer block must not take it for a norm
-                self.report.add_replaced(Site(module, kind, call.function), call.inputs())
+                site = Site(module, kind, call.function)
+                self.report.add_replaced(site, call.inputs(), call.squaring)
         if out is not None:
             result = (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         self.origins.mark(result, kind if rule.is_step and rule.kind else None)
@@ -279,9 +281,9 @@ def approximate(
         Tables(tables or {}, pieces, degree, arithmetic, dtype),
     )
     for name, module in modules.items():
-        if isinstance(module, torch.jit.ScriptModule):
-            report.add_exact(name or "the model", "TorchScript cannot be looked into")
-        elif isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
+        for script in scripts_in(module, name or "the model"):
+            report.add_exact(script, "TorchScript cannot be looked into")
+        if isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1:
             raise ValueError("DataParallel runs the model in other threads: pass its .module")
     with _Mode(setup, report).running():
         yield report

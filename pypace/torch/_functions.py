@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -56,7 +57,6 @@ _TRANSPARENT_NAMESPACES = (
     "aten",
     "prim",
     "prims",
-    "pypace",
     "profiler",
     "c10d",
     "_c10d_functional",
@@ -74,6 +74,8 @@ def identify(function: Callable[..., Any]) -> Function:
     spelled = getattr(function, "__name__", "").partition(".")[0]
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         namespace = str(function).partition(".")[0]
+        if namespace == "pypace":
+            return Function(spelled, Nature.OTHER, False)
         if namespace not in _TRANSPARENT_NAMESPACES:  # it may hold anything
             return Function(f"{namespace}::{spelled}", Nature.NON_LINEAR, False)
     name = spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
@@ -110,3 +112,14 @@ def reduced(
             if root := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
                 return root, args[:1], {k: v for k, v in kwargs.items() if k != "exponent"}
     return name, args, kwargs
+
+
+def scripts_in(module: torch.nn.Module, name: str) -> list[str]:
+    """The TorchScript that a module is, holds or names in its `forward`, which no mode sees."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return [name]
+    forward = inspect.unwrap(type(module).forward)
+    values = list(vars(module).values())
+    if inspect.isfunction(forward):
+        values += map(forward.__globals__.get, forward.__code__.co_names)
+    return [value.name for value in values if isinstance(value, torch._C.ScriptFunction)]

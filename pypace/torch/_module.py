@@ -75,7 +75,7 @@ class PwPA(torch.nn.Module):
         self.register_buffer("modes", _encode(self._dtype, self._modes))
 
     def _set_modes(self, dtype: str, modes: Modes) -> None:
-        self._dtype, self._modes, self._settings = dtype, modes, describe_modes(*modes)
+        self._dtype, self._modes, self._settings = dtype, modes, describe_modes(modes)
         self._is_hardware = modes.arithmetic == "pace"
         # 16-bit coefficients give the same bits from float32, where small updates are not lost.
         self._storage_dtype = getattr(torch, arithmetic_dtype(dtype))
@@ -121,7 +121,7 @@ class PwPA(torch.nn.Module):
 
         return super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes on the saved table's modes and precision too, so that it is the same function."""
         modes, coeffs = state.get(prefix + "modes"), state.get(prefix + "coeffs")
         fits = all(

@@ -20,22 +20,33 @@ class Site(NamedTuple):
     function: str
 
 
+class Squaring(NamedTuple):
+    """The inputs are `factor * values**2 + offset`, which is worked out for the bounds alone."""
+
+    factor: float
+    offset: float
+
+
 class _Range:
     """Bounds that stay on their device until someone asks, so that no call waits for the GPU."""
 
     def __init__(self) -> None:
-        self._bounds: dict[torch.device, list[torch.Tensor]] = {}
+        self._bounds: dict[tuple[torch.device, Squaring | None], list[torch.Tensor]] = {}
 
-    def include(self, x: torch.Tensor) -> None:
+    def include(self, x: torch.Tensor, squaring: Squaring | None) -> None:
         if not (x.numel() and have_memory([x])) or torch._C._are_functorch_transforms_active():
             return
-        bounds = self._bounds.setdefault(x.device, [])
+        bounds = self._bounds.setdefault((x.device, squaring), [])
         bounds += x.detach().aminmax()
         if len(bounds) > _MOST_PENDING:
             bounds[:] = torch.stack(bounds).aminmax()
 
     def values(self) -> list[torch.Tensor]:
-        return [torch.stack(bounds).double().cpu() for bounds in self._bounds.values()]
+        found = []
+        for (_, squaring), bounds in self._bounds.items():
+            values = torch.stack(bounds).double().cpu()
+            found.append(squaring.factor * values**2 + squaring.offset if squaring else values)
+        return found
 
 
 def _span(ranges: list[_Range]) -> tuple[float, float] | None:
@@ -54,9 +65,9 @@ class Report:
         self._ranges: dict[Site, _Range] = collections.defaultdict(_Range)
         self._exact: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def add_replaced(self, site: Site, inputs: torch.Tensor) -> None:
+    def add_replaced(self, site: Site, inputs: torch.Tensor, squaring: Squaring | None) -> None:
         self._calls[site] += 1
-        self._ranges[site].include(inputs)
+        self._ranges[site].include(inputs, squaring)
 
     def add_exact(self, function: str, reason: str) -> None:
         self._exact[function, reason] += 1

@@ -14,7 +14,11 @@ import torch
 from torch import Tensor
 
 from pypace import _rows
+from pypace._operators.torch import as_autocast_would
+from pypace.torch._report import Squaring
 from pypace.torch._tables import ACTIVATIONS, Tables
+
+_AUTOCAST_WIDENS = ("exp", "rsqrt", "softplus")
 
 
 class Exact(Exception):
@@ -28,6 +32,7 @@ class Call:
         self.tables, self.exact = tables, exact
         self.function = ""
         self.inputs: Callable[[], Tensor] | None = None
+        self.squaring: Squaring | None = None
 
     def saw(self, function: str, inputs: Tensor | Callable[[], Tensor]) -> None:
         """Names the call in the report. Inputs that cost a pass are only computed if wanted."""
@@ -36,7 +41,7 @@ class Call:
 
     def table(self, name: str, x: Tensor) -> Tensor:
         self.saw(name, x)
-        return self.tables.apply(name, x)
+        return self.tables.apply(name, as_autocast_would(x) if name in _AUTOCAST_WIDENS else x)
 
 
 class Rule(NamedTuple):
@@ -215,15 +220,16 @@ def _normalize(
     rows = x.flatten(-len(shape))
     vectors = [None if tensor is None else tensor.flatten() for tensor in affine]
 
-    def root_arguments() -> Tensor:
-        values = rows.detach()
-        if centred:  # float16 could not hold the variance
-            return _wide(values.std(-1, correction=0)).square() + eps
-        norms: Tensor = torch.linalg.vector_norm(values, dim=-1, dtype=_wide(values[:0]).dtype)
-        return norms.square() / values.shape[-1] + eps
+    def sizes() -> Tensor:
+        """Their squares give the root's argument, but might overflow float16."""
+        if centred:
+            return rows.detach().std(-1, correction=0)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return torch.linalg.vector_norm(rows.detach(), dim=-1, dtype=dtype)  # type: ignore[no-any-return]
 
     norm: Callable[..., Tensor] = _rows.layer_norm if centred else _rows.rms_norm
-    call.saw(norm.__name__, root_arguments if x.numel() else x)
+    call.saw(norm.__name__, sizes if x.numel() else x)
+    call.squaring = Squaring(1 if centred else 1 / max(rows.shape[-1], 1), eps)
     y = norm(rows, *vectors, eps, rsqrt=call.tables["rsqrt"])
     return y if len(shape) == 1 else y.unflatten(-1, shape)  # type: ignore[no-untyped-call]
 

@@ -33,9 +33,9 @@ def _module_at(frame: FrameType, names: Mapping[int, str]) -> str | None:
     code = frame.f_code
     if not code.co_argcount or code.co_varnames[0] != "self":
         return None
-    owner = frame.f_locals.get("self")
+    owner: Any = frame.f_locals.get("self")
     name = names.get(id(owner))
-    return name if name is not None and _is_module_method(type(owner), code.co_name) else None
+    return name if name is not None and _is_module_method(owner.__class__, code.co_name) else None
 
 
 def _calling_module(frame: FrameType | None, names: Mapping[int, str], last: Any) -> str | None:

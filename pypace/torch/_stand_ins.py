@@ -42,7 +42,7 @@ def _whole_activation(module: Module) -> Callable[..., Any] | None:
         or module._parameters
     ):
         return None
-    with torch.no_grad(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch.no_grad(), torch._C.DisableTorchFunction():
         magnitudes = torch.logspace(-2, 4, 61, dtype=torch.float64, device="cpu")
         x = torch.cat([-magnitudes, magnitudes])
         try:
@@ -82,7 +82,9 @@ class _StandIn:
 
 def find(modules: Iterable[Module]) -> list[tuple[Module, Callable[..., Any]]]:
     """The modules that need a stand-in, each with what replaces it."""
-    pairs = ((m, m._orig_mod if is_compiled(m) else _whole_activation(m)) for m in modules)
+    pairs: Iterable[tuple[Module, Any]] = (
+        (m, m._orig_mod if is_compiled(m) else _whole_activation(m)) for m in modules
+    )
     return [(module, replacement) for module, replacement in pairs if replacement is not None]
 
 

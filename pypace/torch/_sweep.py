@@ -82,11 +82,14 @@ def _compare_logits(output: Any, exact: Any, batch: Any) -> tuple[dict[str, floa
     """The sums of KL(exact || approximate) and of top-1 agreement, and the count of positions."""
     ours, theirs = _logits(output, batch), _logits(exact, batch)
     rows, divergence = max(1, _CHUNK_ELEMENTS // ours.shape[-1]), 0.0
-    for chunks in zip(ours.split(rows), theirs.split(rows), strict=True):
+    for chunks in zip(torch.split(ours, rows), torch.split(theirs, rows), strict=True):
         log_q, log_p = (chunk.double().log_softmax(-1) for chunk in chunks)
         divergence += float(torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)).sum())
     agreeing = (ours.argmax(-1) == theirs.argmax(-1)) & ~ours.isnan().any(-1)
-    return {"kl": divergence, "top1": float(agreeing.sum())}, len(ours)
+    sums = {"kl": divergence, "top1": float(agreeing.sum())}
+    if getattr(exact, "loss", None) is not None:
+        sums["loss_change"] = (float(output.loss) - float(exact.loss)) * len(ours)
+    return sums, len(ours)
 
 
 def _listed(values: Any, name: str) -> list[Any]:
@@ -152,6 +155,7 @@ def sweep(
         A list of records with a `plot` method. Each has "pieces", "degree" and "kinds"; "kl", the
         mean KL divergence from the exact distribution in nats; and "top1", the fraction of
         positions with the same best class. Positions that an "attention_mask" hides do not count.
+        If the output has a `.loss`, "loss_change" is the mean of its rise.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.GELU())
     >>> coarse, fine = sweep(model, [torch.randn(50, 4)], [4, 16], [2], progress=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -68,12 +68,10 @@ class Tables:
         """The table at x. A hardware table's input is rounded, and its result widened."""
         table = self[name]
         unit = getattr(torch, table.dtype)
-        y: torch.Tensor
         if table.arithmetic != "pace" or x.dtype == unit:
-            y = table(x)
-            return y
+            return cast(torch.Tensor, table(x))
         rounded = x.detach().to(unit)
-        y = table(rounded).to(x.dtype)
+        y: torch.Tensor = table(rounded).to(x.dtype)
         if need_grad([x]) or is_watched():
             # Small gradients would be lost on a way back through 16 bits.
             argument = rounded + _zero_with_gradient_of(x).float()

@@ -263,9 +263,10 @@ def test_what_is_left_exact_is_named(name, function):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_torchscript_is_named():
-    model = nn.Sequential(torch.jit.script(nn.GELU()))
+    model = nn.Sequential(torch.jit.script(nn.GELU()), Calls(torch.jit.script(hand_softmax)))
     with approximate(model) as report:
         model(data())
+    assert report.left_exact == {"0": 1, "hand_softmax": 1}
     assert "TorchScript" in str(report)
 
 
@@ -385,11 +386,14 @@ def test_blocks_nest():
         y = model(x)
     expected = pypace.layer_norm(pypace.fit("tanh", **COARSE)(x), rsqrt=pypace.fit("rsqrt", **FINE))
     assert_equal(y, expected)
+    assert not outer.left_exact
     assert (outer.replaced, inner.replaced) == ({**NONE, "activation": 1}, {**NONE, "norm": 1})
 
 
 @pytest.mark.parametrize("passed", ["compiled", "original"])
 def test_a_compiled_model_is_approximated_too(passed):
+    if passed == "original" and torch.__version__ < "2.5":
+        pytest.skip("its compiled graphs do not notice a function mode")
     model, x = nn.Sequential(nn.LayerNorm(6), HandGELU(), nn.Softmax(-1)), data()
     with approximate(model, **COARSE):
         expected = model(x)

@@ -206,9 +206,10 @@ def test_deterministic_mode_repeats_the_coefficient_gradient(device):
 
 def test_a_table_first_used_in_inference_mode_still_trains(device):
     t, x = table(), values(9, device)
-    with torch.inference_mode(), Recorder():
-        y = t(x)
-    assert y.is_inference()
+    with torch.inference_mode():
+        assert t(x).is_inference()
+        with Recorder():
+            assert t(x).is_inference()
     assert_close(gradients(t, x), gradients(lambda x: reference(x, *arrays(device)), x))
 
 

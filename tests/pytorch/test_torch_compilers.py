@@ -136,6 +136,13 @@ def test_other_spellings_compile():
     assert_equal((*compiled(function)(x, out), out), (expected,) * 3)
 
 
+def test_a_table_may_be_made_at_a_graph_break():
+    def function(x):
+        return pypace.Table([[2.0, 0]], [0, 1])(x) + pypace.fit("tanh", pieces=3, degree=1)(x)
+
+    assert_equal(torch.compile(function, backend="eager")(values(9)), function(values(9)))
+
+
 def test_transforms_inside_a_compiled_function():
     t, x = table(), values((3, 4))
 

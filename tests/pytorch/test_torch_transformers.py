@@ -147,6 +147,15 @@ def test_sweep_over_kinds_with_a_metric_a_progress_bar_and_a_plot(capsys):
     assert list(axes.lines[0].get_ydata()) == list(frame.largest[::3])
 
 
+def test_sweep_gives_the_change_in_a_models_own_loss():
+    model, batch = build("llama")
+    batch["labels"] = batch["input_ids"]
+    with approximate(model, 4, 1):
+        loss = model(**batch).loss
+    (record,) = sweep(model, batch, 4, 1, progress=False)
+    assert record["loss_change"] == pytest.approx((loss - model(**batch).loss).item(), abs=1e-5)
+
+
 def test_sweep_on_the_hardwares_numbers():
     model, batch = build("llama")
     wide, half = (

@@ -68,7 +68,8 @@ def check_row_operations(mesh):
 
 def check_compiled(mesh):
     t, x = table(), values((4, 3))
-    function = torch.compile(lambda x: t(x * 2), fullgraph=True, backend="aot_eager")
+    whole_graph = torch.__version__ >= "2.5"
+    function = torch.compile(lambda x: t(x * 2), fullgraph=whole_graph, backend="aot_eager")
     y = function(distribute_tensor(x, mesh, [Shard(0)]))
     assert y.placements == (Shard(0),)
     assert_equal(y.full_tensor(), t(x * 2))
@@ -81,7 +82,9 @@ def check_ddp_trains_like_one_process(mesh):
         return torch.nn.Sequential(*layers, pypace.torch.PwPA(table(outside="clamp"))).double()
 
     x = values((8, 3))
-    alone, together = network(), torch.nn.parallel.DistributedDataParallel(network())
+    # PyTorch 2.4 takes a broadcast for a change in place, as it does with BatchNorm.
+    options = {"broadcast_buffers": False} if torch.__version__ < "2.5" else {}
+    alone, together = network(), torch.nn.parallel.DistributedDataParallel(network(), **options)
     for model, batch in ((alone, x), (together, x.chunk(RANKS)[mesh.get_rank()])):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
         for _ in range(3):

@@ -19,6 +19,7 @@ from pypace._operators.torch._sharded import Shards, is_sharded, whole
 from pypace._sources import Planned, Source
 
 _evaluate_contiguous = lib.pace_evaluate_contiguous
+_SMALL_COUNT: int = lib.PACE_SMALL_COUNT
 _empty_like = torch.empty_like
 
 
@@ -32,16 +33,17 @@ def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> 
             # A small call's whole cost is here. Whatever fails gets its proper error below.
             try:
                 repeat = source.repeats.get(source.repeat_key(LIBRARY, x))
-                if repeat is not None:
+                if repeat is not None and (count := x.numel()) < _SMALL_COUNT:
                     table, dtype, context = repeat
                     result = _empty_like(x)
                     if not _evaluate_contiguous(
-                        table, dtype, x.numel(), x.data_ptr(), result.data_ptr(), context
+                        table, dtype, count, x.data_ptr(), result.data_ptr(), context
                     ):
                         return result
             except RuntimeError:  # a tensor without memory
                 pass
-        if _is_plain_call([x, gate, out, *source.arrays]):
+        arrays = [x, gate, out, *source.arrays]
+        if not need_grad(arrays) and have_memory(arrays):
             return _launch.evaluate(source, x, gate, out, linear_scan)
 
     operands, gate = operands_of(source, x), as_tensor(gate, "gate")
@@ -82,14 +84,14 @@ def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
     return matrix.t().clone(memory_format=torch.contiguous_format)
 
 
-def _as_autocast_would(x: torch.Tensor) -> torch.Tensor:
+def as_autocast_would(x: torch.Tensor) -> torch.Tensor:
     """On a GPU, autocast runs PyTorch's own softmax and norms in float32."""
     is_narrow = x.dtype in (torch.float16, torch.bfloat16)
     return x.float() if is_narrow and x.is_cuda and torch.is_autocast_enabled() else x
 
 
 def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
-    x = _as_autocast_would(x)
+    x = as_autocast_would(x)
     if _is_plain_call([x]):
         return _launch.softmax(exp, reciprocal, x, axis)
     axis = row_axis(axis, x.ndim)
@@ -101,7 +103,7 @@ def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
 
 
 def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
-    x = _as_autocast_would(x)
+    x = as_autocast_would(x)
     if _is_plain_call([x, weight, bias]):
         return _launch.normalize(rsqrt, x, weight, bias, eps, centred)
     axis = row_axis(-1, x.ndim)

@@ -15,7 +15,7 @@ from pypace._binding import CPU, lib, text
 from pypace._dtypes import arithmetic_dtype, require_supported
 from pypace._form import Form, Modes
 from pypace._operators.steps import softmax_cutoff, widened
-from pypace._plans import Plans, PlanTensors, not_traced
+from pypace._plans import Plans, PlanTensors
 from pypace._site import Site, host_values
 from pypace._sources import Arrays, PlanArray, Source
 
@@ -44,9 +44,7 @@ class Settings(NamedTuple):
     traced: bool
 
 
-@not_traced
-def describe_modes(*modes: Any) -> str:
-    """The words for the fields of a `Modes`."""
+def describe_modes(modes: Modes) -> str:
     fields = zip(Modes._fields, modes, Modes(), strict=True)
     return " ".join(f"{name}={value}" for name, value, default in fields if value != default)
 
@@ -55,7 +53,8 @@ def describe_modes(*modes: Any) -> str:
 def read_settings(settings: str) -> Settings:
     words = dict(word.partition("=")[::2] for word in settings.split())
     given: dict[str, Any] = {name: words[name] for name in Modes._fields if name in words}
-    modes = Modes(**{k: float(v) if k.startswith("eps") else v for k, v in given.items()})
+    given.update({name: float(words[name]) for name in ("eps", "eps_const") if name in words})
+    modes = Modes(**given)
     form = None
     if "plan" in words:
         if words["plan"] != _VERSION:
@@ -83,12 +82,12 @@ def source_of(table: Any, points: Any, origins: Any, settings: str) -> Source:
 
 
 def operands_of(source: Source, x: torch.Tensor) -> Operands:
-    if isinstance(source, Arrays):
-        settings = describe_modes(*source.modes) + ("" if source.aos else " soa")
+    if isinstance(source, Arrays):  # pwpa's, which has neither origins nor modes
+        settings = "" if source.aos else "soa"
         settings += " traced" if torch.compiler.is_dynamo_compiling() else ""
         coeffs = as_tensor(source.coeffs, "coeffs")
         points = as_tensor(source.points, "partition_points")
-        return Operands(coeffs, points, as_tensor(source.origins, "origins"), settings)
+        return Operands(coeffs, points, None, settings)
     assert isinstance(source, Plans)
     plan = _plan_beside(x, source, "plan", require_supported(dtype_name(x.dtype), "x"))
     return Operands(plan, None, None, _attribute(source, "settings"))
@@ -158,13 +157,16 @@ def _make_attribute(plans: Plans, name: str) -> Any:
         return f" cutoff={softmax_cutoff(plans, *details)}"
     if what == "settings":
         sizes = f"plan={_VERSION} pieces={form.pieces} degree={form.degree} dtype={form.dtype}"
-        return f"{sizes} {describe_modes(*form.modes)}".rstrip()
+        return f"{sizes} {describe_modes(form.modes)}".rstrip()
     if what not in ("plan", "widened"):
         raise AttributeError(name)
     dtype, kind, index = details
     with _unwatched():
         if kind == "cuda":
-            return plans.lend(Site(torch.empty(0, device=f"cuda:{index}")), dtype)
+            plan = plans.lend(Site(torch.empty(0, device=f"cuda:{index}")), dtype)
+            # The copy may date from inference mode, and autograd could then not save it.
+            alias = torch.empty(0, dtype=plan.dtype, device=plan.device)
+            return alias.set_(plan.untyped_storage(), plan.storage_offset(), plan.shape)
         if kind not in ("cpu", "meta"):
             raise ValueError(f"x is on the {kind} device; expected cpu or cuda")
         plan = torch.empty(form.plan_bytes(dtype), dtype=torch.uint8, device=kind)

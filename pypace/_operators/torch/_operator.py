@@ -39,7 +39,7 @@ class GradientError(RuntimeError, ValueError):
 
 def is_watched() -> bool:
     """Whether a tracer, mode or transform has to see the call."""
-    return (  # type: ignore[no-any-return]
+    return (
         is_dynamo_compiling()
         or _dispatch_modes()
         or _function_modes()
@@ -142,7 +142,7 @@ class Operator(abc.ABC):
 
     def _outer_levels(self, *args: Any) -> Any:
         """A Function turns differentiation off, but the transforms around this one need it."""
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # type: ignore[no-untyped-call]
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             return self._below_autograd(*args)
 
     def _vmap_kernel(self, *args: Any) -> Any:
@@ -188,14 +188,15 @@ def _recorder(operator: Operator) -> Callable[..., Any]:
 
     def jvp(ctx: Any, _run: None, *tangents: Any) -> Any:
         # Without forward mode on, a `jvp` around this one would take the tangent for a constant.
-        with forward_ad._set_fwd_grad_enabled(True):  # type: ignore[no-untyped-call]
+        with forward_ad._set_fwd_grad_enabled(True):
             primals = [
                 tensor if tangent is None else forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
                 for tensor, tangent in zip(ctx.saved_tensors, tangents, strict=False)
             ]
             return operator.tangent((*primals, *ctx.settings), tangents)
 
-    methods = {rule.__name__: staticmethod(rule) for rule in (forward, backward, jvp)}
+    rules: list[Callable[..., Any]] = [forward, backward, jvp]
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function = type(f"Pace{type(operator).__name__}", (torch.autograd.Function,), methods)
     # Function.apply would send the call through torch.func's levels a second time.
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
