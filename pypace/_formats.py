@@ -51,6 +51,10 @@ class Format:
         """The largest float below each value."""
         return self.down(np.nextafter(values, -np.inf))
 
+    def after(self, values: ArrayLike) -> Floats:
+        """The least float above each value."""
+        return self.up(np.nextafter(values, np.inf))
+
     def round_in_place(self, values: Floats) -> None:
         """Like `nearest` but much quicker, for formats below float64. It ignores overflow."""
         shift = self._binade(values)

@@ -80,7 +80,7 @@ def _zero_outside(definition: Definition) -> Definition:
     points[0], points[-1] = min(points[0], first), np.nextafter(max(points[-1], last), np.inf)
     return replace(
         definition,
-        coeffs=np.pad(definition.coeffs, (added, (0, 0))),
+        coeffs=np.pad(definition.coeffs, (tuple(added), (0, 0))),
         points=np.pad(points, added, constant_values=(-np.inf, np.inf)),
         origins=np.pad(origins_of(definition), added),
     )
@@ -112,7 +112,7 @@ def to_pwpa(
     fitted_error = max_error or 0.0
     narrow = round_to(coeffs, definition.dtype)
     in_range = np.allclose(narrow, coeffs, rtol=_roundoff(definition.dtype), atol=0, equal_nan=True)
-    if in_range and growth * _roundoff(definition.dtype) <= max(2 * own_loss, fitted_error / 20):
+    if in_range and growth * _roundoff(definition.dtype) <= max(own_loss, fitted_error / 20):
         return narrow, definition.points.copy()
 
     loss, allowed = growth * _roundoff("float64"), max(fitted_error, own_loss)

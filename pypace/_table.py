@@ -10,6 +10,7 @@ import numpy as np
 
 from pypace import _plot, _polynomials, _splines
 from pypace._arguments import checked_count
+from pypace._compilers import not_compiled
 from pypace._definition import Definition, is_exact_in
 from pypace._dtypes import arithmetic_dtype
 from pypace._evaluate import call
@@ -45,6 +46,7 @@ class Table:
     _max_error: float | None
     _curve: _plot.Curve | None
 
+    @not_compiled
     def __init__(
         self, coeffs: Any, partition_points: Any, *, origins: Any = None, outside: str = "extend"
     ) -> None:
@@ -130,7 +132,7 @@ class Table:
 
     @classmethod
     def from_scipy(cls, spline: Any) -> Table:
-        """A float64 table from a scalar-valued `PPoly` (such as `CubicSpline`), `BPoly` or `BSpline`.
+        """A float64 table from a scalar `PPoly` (such as `CubicSpline`), `BPoly` or `BSpline`.
 
         It keeps the spline's extrapolation mode, and its side at every breakpoint.
 

@@ -17,7 +17,7 @@ BALANCED = 1.003  # the largest error over the least
 _MAX_STEPS = 60
 _MIN_STEPS = 4
 _PIECE_STEPS = 60 * 512  # with many pieces, the first few steps gain nearly everything
-_PATIENCE = 8
+_PATIENCE = 7  # steps without gain
 _ALLOTTING_STEPS = 4
 
 
@@ -57,7 +57,8 @@ def balance(
         stalled = 0 if best is None or trial.error < best.error * 0.9995 else stalled + 1
         if best is None or trial.error < best.error:
             best = trial
-        if best.error <= enough or stalled > _PATIENCE:
+        nearly_even = best.error < 1.05 * np.median(best.errors)
+        if best.error <= enough or stalled > _PATIENCE * (3 if nearly_even else 1):
             break
 
         shares = (trial.errors / trial.error + 1e-30) ** (1 / order)

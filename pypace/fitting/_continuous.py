@@ -10,7 +10,7 @@ from pypace.fitting._remez import chebyshev_basis, combine
 from pypace.fitting._types import Floats, Mask
 
 _MAX_LINEAR_PROGRAM = 600  # coefficients
-_LINEAR_PROGRAM_EFFORT = Effort(nodes_per_term=10, landmarks=16, slack=0)
+_LINEAR_PROGRAM_EFFORT = Effort(nodes_per_term=10, landmarks=16, exchanges=0, slack=0)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def subdivide(edges: Floats, counts: Indices) -> Floats:
 
 
 def map_density(problem: Problem, cells: int, anchors: Floats, level: float = 0.0) -> Density:
-    """Split the domain, at `anchors` too, into about `cells` cells or until errors reach `level`."""
+    """Split the domain, at `anchors` too, into about `cells` cells or down to `level`."""
     landmarks = problem.survey.landmarks
     ranks = np.arange(landmarks.size, dtype=np.float64)
     edges = np.union1d(np.interp(np.linspace(0, ranks[-1], 9), ranks, landmarks), anchors)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pypace._arguments import checked_count, dtype_name
+from pypace._compilers import not_compiled
 from pypace._dtypes import require_supported
 from pypace._form import MAX_DEGREE, MAX_PIECES, require_within_limits
 from pypace._formats import FORMATS
@@ -22,6 +23,7 @@ _DEFAULT_PIECES = 16
 _DEFAULT_DEGREE = 3
 
 
+@not_compiled
 def fit(
     f: Callable[..., Any] | str,
     domain: Sequence[float] | None = None,
@@ -98,7 +100,7 @@ def fit(
         else:
             assert pieces is not None
             assert degree is not None
-            fitted = fitter.fit(pieces, degree, forms[0])
+            fitted = fitter.best_fit(pieces, degree, forms)
         curve = fitter.curve(fitted.definition)
     if not math.isfinite(fitted.max_error):
         raise ValueError(f"the table overflows {fitted.definition.dtype} at x = {fitted.where}")

@@ -22,7 +22,7 @@ from pypace.fitting._unit import unit_definition
 
 _MAX_USEFUL_DEGREE = 40  # powers of x lose more to rounding beyond this than they gain
 _MAX_FINE_PIECES = 2048
-_UNSEEN_ROUNDING = 0.08  # rare runs of bad roundings, as a share of the worst that a search finds
+_MAX_ROUNDINGS = 1024  # an error beyond this many is due to overflow or underflow
 
 
 @dataclass(frozen=True)
@@ -78,22 +78,40 @@ class Fitter:
             return [double]
         return [single, double]
 
+    def best_fit(self, pieces: int, degree: int, forms: list[Format]) -> Fitted:
+        """In the first of `forms`, unless its range cannot hold the coefficients."""
+        for form in forms:
+            fitted = self.fit(pieces, degree, form)
+            scale = 1.0 if self.task.metric == "rel" else self.survey.largest
+            if (
+                fitted.max_error
+                <= 2 * fitted.ideal_error
+                + _MAX_ROUNDINGS * form.roundoff * scale
+                + 4 * self.survey.noise
+            ):
+                break
+        return fitted
+
     def fit(self, pieces: int, degree: int, form: Format, enough: float = 0.0) -> Fitted:
         """The best table of this size, or a quicker one whose pieces err by `enough` at most."""
         task = self.task
         self.progress.stage = f"placing {pieces} pieces of degree {degree}"
-        problem = self.problem(degree)
+        problem, roundoff = self.problem(degree), form.roundoff
         if not isinstance(task.partition, str):
             points = task.partition
         elif task.partition == "uniform":
             points = uniform_points(problem, pieces)
         elif task.continuous:
-            points = optimal_points(problem, pieces, enough, self._continuous(problem).errors)
+            points = optimal_points(
+                problem, pieces, roundoff, enough, self._continuous(problem).errors
+            )
         elif self.jumps_at_end and pieces > 1:
-            points = optimal_points(self.problem(degree, open_ended=True), pieces - 1, enough)
+            points = optimal_points(
+                self.problem(degree, open_ended=True), pieces - 1, roundoff, enough
+            )
             points = np.append(points, task.high)
         else:
-            points = optimal_points(problem, pieces, enough)
+            points = optimal_points(problem, pieces, roundoff, enough)
         return self.fit_on(points, degree, form, pieces)
 
     def fit_on(self, points: Floats, degree: int, form: Format, max_pieces: int) -> Fitted:
@@ -119,8 +137,6 @@ class Fitter:
         gauge = Gauge(definition, self.target.on(*task.measured_range(form)), task.metric == "rel")
         found = gauge.measure(points, self.survey.landmarks, ideal_error)
         error = found.error
-        if not found.exhaustive:
-            error += _UNSEEN_ROUNDING * max(error - ideal_error, 0)
         if task.arithmetic == "wide" and form.bits > 16 and error < ideal_error:
             # Wider inputs fall between those of the dtype, and meet the pieces' own error.
             error = ideal_error if ideal_error > 16 * problem.rounding else error

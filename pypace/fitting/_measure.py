@@ -23,7 +23,6 @@ _ZOOM_ON_ROUNDING = (512, 128, 32) * 3
 class Measurement:
     error: float
     where: float
-    exhaustive: bool
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Gauge:
         x = form.every_float(self.target.low, self.target.high)
         if x is not None:
             errors = self._errors(x)
-            return Measurement(float(errors.max()), float(x[errors.argmax()]), exhaustive=True)
+            return Measurement(float(errors.max()), float(x[errors.argmax()]))
 
         rng = np.random.default_rng(0)
         scattered = np.linspace(self.target.low, self.target.high, _SCATTERED // 8 + 1)
@@ -49,13 +48,26 @@ class Gauge:
             edges = points[start : start + _PIECES_AT_A_TIME + 1]
             groups.append(self._scatter(edges, per_piece, rng))
         suspects = _worst(np.hstack(groups))
-        noisy = bool(suspects[0].max() > 1.03 * ideal_error)
-        for reach in _ZOOM_ON_ROUNDING * noisy + _ZOOM:
+        unseen = 0.0
+        if suspects[0].max() > 1.02 * ideal_error:
+            # Rounding errors peak where several happen to add up. Rarer inputs still exceed the
+            # worst one seen, by less than it exceeds the other suspects.
+            suspects = self._zoom(suspects, _ZOOM_ON_ROUNDING, rng)
+            worst = suspects[0].max()
+            unseen = min(np.ptp(suspects[0]) / 2, (worst - ideal_error) / 12)
+        suspects = self._zoom(suspects, _ZOOM, rng)
+        error, where, _ = suspects[:, suspects[0].argmax()]
+        return Measurement(float(error + np.nan_to_num(unseen)), float(where))
+
+    def _zoom(
+        self, suspects: Floats, reaches: tuple[float, ...], rng: np.random.Generator
+    ) -> Floats:
+        for reach in reaches:
             _, x, gaps = suspects[:, :, None]
             x = x + gaps * reach * rng.uniform(-1, 1, (x.size, _PER_SUSPECT))
-            suspects = _worst(np.hstack([suspects, self._try(x, gaps)]))
-        error, where, _ = suspects[:, suspects[0].argmax()]
-        return Measurement(float(error), float(where), exhaustive=False)
+            both = np.hstack([suspects, self._try(x, gaps)])
+            suspects = _worst(both[:, np.unique(both[1], return_index=True)[1]])
+        return suspects
 
     def _scatter(self, edges: Floats, count: int, rng: np.random.Generator) -> Floats:
         """Suspects from each interval: its first and last inputs, and `count` more between."""

@@ -15,16 +15,22 @@ from pypace.fitting._types import Floats
 PieceErrors = Callable[[Floats], Floats]
 
 _NEAR_OPTIMAL = 1.007
+_WIDE_PIECES = 12  # up to here, f's features crowd into a corner of a piece
 _FEW_PIECES = 64  # up to here, one piece's slack can matter
-_MAX_GREEDY_PIECES = 256
+_MAX_GREEDY_COEFFS = 600
 
 
 def optimal_points(
-    problem: Problem, pieces: int, enough: float, coupled: PieceErrors | None = None
+    problem: Problem,
+    pieces: int,
+    roundoff: float,
+    enough: float,
+    coupled: PieceErrors | None = None,
 ) -> Floats:
     """At most `pieces` + 1 points with the least error, or any with an error of `enough`.
 
-    `coupled` gives the errors where pieces depend on their neighbours.
+    `roundoff` is that of the table's dtype. `coupled` gives the errors where
+    pieces depend on their neighbours.
     """
     ends = np.array([problem.target.low, problem.target.high])
     breaks = problem.survey.breaks
@@ -35,14 +41,17 @@ def optimal_points(
         return anchors
 
     density = map_density(problem, max(3 * pieces, 48), anchors)
-    enough = max(enough, problem.noise / 4)
+    if pieces <= _WIDE_PIECES:
+        problem = replace(problem, fineness=2)
+    rounding = roundoff * problem.scale
+    enough = max(enough, problem.noise / 4, rounding / 1024)
 
     def independent(points: Floats) -> Floats:
         return problem.solve(points[:-1], points[1:]).errors
 
     def in_doubt(partition: Partition) -> bool:
         errors = partition.errors
-        if partition.error <= max(enough, 100 * problem.noise):
+        if partition.error <= max(enough, 30 * problem.noise, rounding / 16):
             return False
         if pieces <= _FEW_PIECES:
             return bool(partition.error > errors.min() * _NEAR_OPTIMAL)
@@ -61,7 +70,7 @@ def optimal_points(
         return _descend(problem, best)
     if coupled is None and in_doubt(best):
         best = polish(problem, density, best, enough)
-        if pieces <= _MAX_GREEDY_PIECES and in_doubt(best):
+        if pieces * (problem.degree + 1) <= _MAX_GREEDY_COEFFS and in_doubt(best):
             best = improve_greedily(problem, density, best, pieces)
     return np.unique(best.points)
 
@@ -112,8 +121,8 @@ def uniform_points(problem: Problem, pieces: int) -> Floats:
     best, failed, met = None, problem.noise, 2.0
     for _ in range(16 if inner else 0):
         level = np.sqrt(failed * met)
-        start = x[max(1, np.searchsorted(left_errors, level) - 1)]
-        stop = high if right is None else x[-max(2, np.searchsorted(right_errors, level))]
+        start = x[max(1, int(np.searchsorted(left_errors, level)) - 1)]
+        stop = high if right is None else x[-max(2, int(np.searchsorted(right_errors, level)))]
         if start < stop:
             points = np.union1d(np.linspace(start, stop, inner + 1), [low, high])
             trial = Partition(points, problem.solve(points[:-1], points[1:]).errors)
@@ -122,4 +131,4 @@ def uniform_points(problem: Problem, pieces: int) -> Floats:
                 failed = level
                 continue
         met = level
-    return optimal_points(problem, 2, 0.0) if best is None else best.points
+    return optimal_points(problem, 2, 0.0, 0.0) if best is None else best.points

@@ -16,7 +16,7 @@ _OFFSETS = np.arange(-2.0, 3.0)
 _FIRST_SPACING = 0.2  # of candidates, in average pieces
 _COARSE_SPACING = 0.03  # above this, rough errors will do
 _LAST_SPACING = 0.001
-_MAX_ROUNDS = 24
+_MAX_ROUNDS = 14
 
 
 def polish(problem: Problem, density: Density, start: Partition, enough: float) -> Partition:

@@ -12,18 +12,20 @@ from pypace.fitting._target import Target
 from pypace.fitting._types import EPSILON, Floats, Line
 
 _BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
+_LANDMARKS_PER_BATCH = 2048
 
 
 @dataclass(frozen=True)
 class Effort:
     nodes_per_term: int
-    landmarks: int  # at most, in each interval
+    landmarks: int  # at most in each interval, unless there are few intervals
+    exchanges: int  # of Remez, at most
     slack: float  # how far above the least error Remez may stop
 
 
-QUICK = Effort(nodes_per_term=6, landmarks=12, slack=0.1)
-SEARCH = Effort(nodes_per_term=16, landmarks=24, slack=1e-3)
-FINAL = Effort(nodes_per_term=48, landmarks=2048, slack=1e-5)
+QUICK = Effort(nodes_per_term=6, landmarks=12, exchanges=4, slack=0.1)
+SEARCH = Effort(nodes_per_term=16, landmarks=24, exchanges=8, slack=1e-3)
+FINAL = Effort(nodes_per_term=48, landmarks=2048, exchanges=16, slack=1e-5)
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,13 @@ class Pieces:
     coeffs: Floats
     errors: Floats
 
+    def at(self, x: Floats) -> Floats:
+        """Each polynomial at its row of x (N, G)."""
+        t = _to_unit_interval(x, self.low, self.high)
+        return combine(self.coeffs, chebyshev_basis(t, self.coeffs.shape[1]))
+
     def end_values(self) -> Floats:
-        """Each polynomial at both ends of its interval: (N, 2)."""
-        signs = (-1.0) ** np.arange(self.coeffs.shape[1])
-        return np.stack([self.coeffs @ signs, self.coeffs.sum(axis=1)], axis=1)
+        return self.at(np.column_stack([self.low, self.high]))
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Problem:
     degree: int
     metric: str
     tails: tuple[Line | None, Line | None] = (None, None)  # fixed polynomials of the end pieces
+    fineness: int = 1  # multiplies the nodes
 
     @property
     def order(self) -> float:
@@ -101,9 +107,8 @@ class Problem:
         """Each piece's largest error, which for least squares is not the one it was chosen by."""
         if self.metric != "l2":
             return pieces.errors
-        samples = replace(self, metric="abs").sample(pieces.low, pieces.high, QUICK)
-        values = combine(pieces.coeffs, chebyshev_basis(samples.t, self.degree + 1))
-        return np.asarray(np.abs(values - samples.y).max(axis=1))
+        samples = replace(self, metric="abs").sample(pieces.low, pieces.high, SEARCH)
+        return np.asarray(np.abs(pieces.at(samples.x) - samples.y).max(axis=1))
 
     def _solve_batch(
         self, low: Floats, high: Floats, effort: Effort, ends: Floats | None
@@ -126,9 +131,11 @@ class Problem:
         if self.metric == "l2":
             found, errors = least_squares(free, y / size)
         elif ends is None:
-            found, errors = minimax(t, free, y / size, effort.slack)
+            found, errors = minimax(t, free, y / size, effort.slack, effort.exchanges)
         else:
-            found, errors = minimax(t[:, 1:-1], free[..., 1:-1], y[:, 1:-1] / size, effort.slack)
+            found, errors = minimax(
+                t[:, 1:-1], free[..., 1:-1], y[:, 1:-1] / size, effort.slack, effort.exchanges
+            )
             errors = np.maximum(errors, np.abs(y[:, [0, -1]] / size).max(axis=1))
         found, errors = found * size, errors * size[:, 0]
         coeffs[:, coeffs.shape[1] - found.shape[1] :] += found
@@ -160,19 +167,21 @@ class Problem:
             weights = np.sqrt(steps * node_weights).reshape(x.shape)
             y = self.target(x)
         else:
-            pattern = _chebyshev_pattern(effort.nodes_per_term * max(self.degree + 1, 2))
+            pattern = _chebyshev_pattern(
+                effort.nodes_per_term * max(self.degree + 1, 3) * self.fineness
+            )
             x = np.minimum(start + width * pattern, last)
             x[:, -1:] = last
             x = self._add_landmarks(x, effort)
             y = self.target(x)
             weights = 1 / np.abs(y) if self.metric == "rel" else np.ones((low.size, 1))
-        return Samples(x, (x - start) / np.where(width > 0, width, 1) * 2 - 1, y, weights)
+        return Samples(x, _to_unit_interval(x, low, high), y, weights)
 
     def _add_landmarks(self, x: Floats, effort: Effort) -> Floats:
         landmarks = self.survey.landmarks
         first = np.searchsorted(landmarks, x[:, :1], side="right")
         inside = np.searchsorted(landmarks, x[:, -1:], side="left") - first
-        columns = min(int(inside.max()), effort.landmarks)
+        columns = min(int(inside.max()), max(effort.landmarks, _LANDMARKS_PER_BATCH // len(x)))
         if columns <= 0:
             return x
         column = np.arange(columns)
@@ -180,6 +189,10 @@ class Problem:
         filler = x[:, :1] + (x[:, -1:] - x[:, :1]) * ((column + 0.618) / columns)
         extra = np.where(column < inside, landmarks.take(chosen, mode="clip"), filler)
         return np.sort(np.concatenate([x, extra], axis=1), axis=1)
+
+
+def _to_unit_interval(x: Floats, low: Floats, high: Floats) -> Floats:
+    return (x - low[:, None]) / np.where(high > low, high - low, 1)[:, None] * 2 - 1
 
 
 def bubbles(basis: Floats) -> Floats:

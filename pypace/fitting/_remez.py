@@ -4,8 +4,6 @@ import numpy as np
 
 from pypace.fitting._types import EPSILON, Floats, Indices
 
-_MAX_EXCHANGES = 12
-
 
 def chebyshev_basis(t: Floats, terms: int) -> Floats:
     """T_0 .. T_(terms-1) at t (N, G), as (N, terms, G)."""
@@ -28,7 +26,9 @@ def least_squares(basis: Floats, y: Floats) -> tuple[Floats, Floats]:
     return coeffs, np.linalg.norm(y - combine(coeffs, basis), axis=1)
 
 
-def minimax(t: Floats, basis: Floats, y: Floats, slack: float) -> tuple[Floats, Floats]:
+def minimax(
+    t: Floats, basis: Floats, y: Floats, slack: float, exchanges: int
+) -> tuple[Floats, Floats]:
     """Coefficients (N, terms) whose largest |y - p| is within 1 + slack of the least, and it (N,).
 
     This is Remez exchange on the sorted nodes t in [-1, 1]. Weights go into both `basis` and y.
@@ -42,7 +42,7 @@ def minimax(t: Floats, basis: Floats, y: Floats, slack: float) -> tuple[Floats, 
     reference = _first_reference(t, terms + 1)
     active = np.arange(count)
     previous_level = np.full(count, -1.0)
-    for _ in range(_MAX_EXCHANGES):
+    for _ in range(exchanges):
         rows = np.arange(active.size)[:, None]
         system = np.empty((active.size, terms + 1, terms + 1))
         system[:, :, :terms] = basis[rows, :, reference]

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from pypace._dtypes import holder
 from pypace._formats import FORMATS, Format
 from pypace.fitting._problem import Pieces, Problem
-from pypace.fitting._remez import chebyshev_basis, combine
 from pypace.fitting._types import EPSILON, Floats
 
 _ORIGIN_CHOICES = np.linspace(-0.2, 0.2, 16) * np.pi / 3  # of a half width, about the middle
@@ -75,9 +74,8 @@ def local_form(problem: Problem, pieces: Pieces, form: Format) -> tuple[Floats, 
     plain, local = (round_coeffs(pruned(pieces, at, form), at, form) for at in (zeros, origins))
 
     half = (pieces.high - pieces.low) / 2
-    t = np.tile(np.linspace(-1, 1, 2 * problem.degree + 3), (half.size, 1))
-    x = pieces.low[:, None] + half[:, None] * (t + 1)
-    ideal = combine(pieces.coeffs, chebyshev_basis(t, problem.degree + 1))
+    x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * problem.degree + 3)
+    ideal = pieces.at(x)
     weights = 1 / np.abs(ideal) if problem.metric == "rel" else np.ones(x.shape)
     plain_loss, local_loss = (
         (_loss(coeffs, x - start[:, None], ideal, form) * weights).max(axis=1)
@@ -105,8 +103,7 @@ def _choose_origins(pieces: Pieces, form: Format) -> Floats:
     """Near each middle, where the polynomial's value is most nearly exact in the dtype."""
     half = (pieces.high - pieces.low)[:, None] / 2
     choices = _arithmetic(form).nearest(pieces.low[:, None] + half * (1 + _ORIGIN_CHOICES))
-    t = ((choices - pieces.low[:, None]) / np.where(half > 0, half, 1) - 1).clip(-1, 1)
-    values = combine(pieces.coeffs, chebyshev_basis(t, pieces.coeffs.shape[1]))
+    values = pieces.at(choices.clip(pieces.low[:, None], pieces.high[:, None]))
     misses = np.abs(form.nearest(values) - values) + 1e-300 * np.abs(_ORIGIN_CHOICES)
     return np.asarray(choices[np.arange(half.size), misses.argmin(axis=1)])
 
@@ -115,8 +112,9 @@ def _loss(coeffs: Floats, shifted: Floats, ideal: Floats, form: Format) -> Float
     """A bound on what stored coefficients and Horner's roundings add to the error."""
     value, rounding = coeffs[:, :1] + 0 * shifted, np.zeros(shifted.shape)
     for column in coeffs.T[1:]:
+        roundoff = _arithmetic(form).roundoff * (value != 0)  # a leading zero's step is exact
         value = value * shifted + column[:, None]
-        rounding = rounding * np.abs(shifted) + np.abs(value) * _arithmetic(form).roundoff
+        rounding = rounding * np.abs(shifted) + np.abs(value) * roundoff
     return np.nan_to_num(np.abs(value - ideal) + rounding, nan=np.inf)
 
 

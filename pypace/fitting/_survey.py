@@ -10,17 +10,20 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from pypace.fitting._target import Target
-from pypace.fitting._types import EPSILON, Floats
+from pypace.fitting._types import EPSILON, Floats, Mask
 
 _FIRST_PANELS = 256
 _SCAN_PER_PANEL = 256
-_PANEL_BUDGET = 20_000
-_SPLITS_PER_ROUND = 64
+_PANEL_BUDGET = 100_000
+_SPLITS_PER_ROUND = 512
+_MAX_ROUNDS = 200
+_FAINT = 1e-4  # of |f|
 _CHILDREN = np.linspace(0, 1, 9)
 _NODES = chebyshev.chebpts2(16)
 _TO_LAST_COEFFS = np.linalg.inv(chebyshev.chebvander(_NODES, 15))[-3:].T
 _OVERLAP = 1.06  # panels look past their edges, or a kink on an edge would go unseen
 _RESOLVED = 64 * EPSILON
+_LEAST = math.ulp(0.0)
 _FINEST_FLOATS = 64
 _BREAK_WIDTH = 2.0**-17  # of the domain: detail finer than this is a candidate break
 
@@ -38,30 +41,40 @@ def survey(target: Target, relative: bool) -> Survey:
     edges = _first_edges(target.low, target.high, _scan_for_spikes(target))
     low, high = edges[:-1], edges[1:]
     scale = 0.0 if relative else float(np.median(np.abs(target(edges))))
-    roughness, peak = _inspect(target, low, high, scale, relative)
-    while low.size < _PANEL_BUDGET:
-        split = np.argsort(-roughness)[: min(_SPLITS_PER_ROUND, np.count_nonzero(roughness))]
-        # Leave faint roughness until last, for it may be noise without end.
-        if split.size == 0 or (low.size > _PANEL_BUDGET // 8 and roughness[split[0]] < 1e-6):
+    roughness, size = _inspect(target, low, high, scale, relative)
+    finished, largest = [edges], float(size.max())
+    noise = np.zeros(1)
+    for rounds_left in reversed(range(_MAX_ROUNDS)):
+        order = np.argsort(-roughness)[: np.count_nonzero(roughness)]
+        low, high, roughness, size = low[order], high[order], roughness[order], size[order]
+        if not (order.size and rounds_left and sum(map(np.size, finished)) < _PANEL_BUDGET):
             break
-        children = _split(low[split], high[split])
-        new = (children[:, :-1].ravel(), children[:, 1:].ravel())
-        low, high, roughness, peak = (
-            np.concatenate([np.delete(old, split), added])
-            for old, added in zip(
-                (low, high, roughness, peak),
-                (*new, *_inspect(target, *new, scale, relative)),
-                strict=True,
-            )
+        count = min(order.size, _SPLITS_PER_ROUND)
+        children, geometric = _split(low[:count], high[:count])
+        finished.append(children[:, 1:-1].ravel())
+        new_low, new_high = children[:, :-1].ravel(), children[:, 1:].ravel()
+        new_roughness, new_size = _inspect(target, new_low, new_high, scale, relative)
+        largest = max(largest, float(new_size.max()))
+
+        # Faint roughness that is all over a panel, and no less in its parts, is noise.
+        by_parent = new_roughness.reshape(count, -1)
+        faint = (roughness[:count] < _FAINT) & ~geometric
+        noisy = faint & (np.sort(by_parent, axis=1)[:, 2] > roughness[:count] / 16)
+        noise = np.append(noise, (roughness * (1 if relative else size))[:count][noisy])
+        by_parent[noisy] = 0
+        low, high = np.append(low[count:], new_low), np.append(high[count:], new_high)
+        roughness, size = (
+            np.append(roughness[count:], new_roughness),
+            np.append(size[count:], new_size),
         )
-    edges = np.unique(np.append(low, target.high))
+    noise = np.append(noise, roughness * (1 if relative else size))
+
+    edges = np.unique(np.concatenate(finished))
     breaks = _find_breaks(target, edges, relative)
     landmarks = np.unique(np.concatenate([edges, breaks, np.nextafter(breaks, -np.inf)]))
     if relative:
         _refuse_zero(target, landmarks)
-    unresolved = (roughness * (1 if relative else np.maximum(peak, scale)))[roughness > 0]
-    noise = float(np.median(unresolved)) if unresolved.size else 0.0
-    return Survey(landmarks, breaks, float(peak.max()), noise)
+    return Survey(landmarks, breaks, largest * (largest > _LEAST), float(noise.max()))
 
 
 def _scan_for_spikes(target: Target) -> Floats:
@@ -71,7 +84,7 @@ def _scan_for_spikes(target: Target) -> Floats:
     spikes = np.abs(np.diff(y / (np.abs(y).max() or 1), 8)).reshape(_FIRST_PANELS, -1)
     panels = np.flatnonzero(spikes.max(axis=1) > 1e-11)
     centres = panels * _SCAN_PER_PANEL + spikes[panels].argmax(axis=1) + 4
-    return x[centres[:, None] + [-4, 0, 4]].ravel()
+    return x.take(centres[:, None] + [-4, 0, 4]).ravel()
 
 
 def _first_edges(low: float, high: float, spikes: Floats) -> Floats:
@@ -85,32 +98,34 @@ def _first_edges(low: float, high: float, spikes: Floats) -> Floats:
 def _inspect(
     target: Target, low: Floats, high: Floats, scale: float, relative: bool
 ) -> tuple[Floats, Floats]:
-    """Each panel's roughness (0 once there is no more to learn) and its largest |f|."""
+    """Each panel's roughness (0 once there is no more to learn) and the size it is relative to."""
     reach = (high - low) * (_OVERLAP / 2 - 0.5)
     start, stop = np.maximum(low - reach, target.low), np.minimum(high + reach, target.high)
     x = start[:, None] + (stop - start)[:, None] * (_NODES / 2 + 0.5)
     y = target(x)
     if relative:
         _refuse_zero(target, x[np.argmin((y.min(axis=1) > 0) | (y.max(axis=1) < 0))])
-    peak = np.abs(y).max(axis=1)
-    size = np.maximum(peak, scale)
+    size = np.maximum(np.abs(y).max(axis=1), max(scale, _LEAST))
     floats = (high - low) / np.spacing(np.maximum(np.abs(low), np.abs(high)))
     y = y / size[:, None]
     residual = np.abs(y @ _TO_LAST_COEFFS).max(axis=1)
-    noise = _RESOLVED + np.ptp(y, axis=1) / floats  # the nodes are rounded too
-    return np.where((residual > noise) & (floats > _FINEST_FLOATS), residual, 0.0), peak
+    if relative:  # close in on a zero that f only touches
+        residual[np.abs(y).min(axis=1) < 1 / 16] = 1
+    rounded_nodes = np.minimum(np.ptp(y, axis=1) / floats, 0.5)
+    noise = _RESOLVED + rounded_nodes + 100 * _LEAST / size
+    return np.where((residual > noise) & (floats > _FINEST_FLOATS), residual, 0.0), size
 
 
-def _split(low: Floats, high: Floats) -> Floats:
-    """Children's edges: even, or geometric where a panel spans many octaves."""
+def _split(low: Floats, high: Floats) -> tuple[Floats, Mask]:
+    """Children's edges, and which are geometric because the panel spans many octaves."""
     edges = low[:, None] + (high - low)[:, None] * _CHILDREN
     near, far = np.minimum(np.abs(low), np.abs(high)), np.maximum(np.abs(low), np.abs(high))
     steep = far > 4 * near
-    near = np.where(near > 0, near, np.maximum(far * 2.0**-64, 5e-324))
+    near = np.where(near > 0, near, np.maximum(far * 2.0**-64, _LEAST))
     geometric = np.exp(np.log(near)[:, None] + (np.log(far) - np.log(near))[:, None] * _CHILDREN)
     edges[steep] = np.where((high > 0)[:, None], geometric, -geometric[:, ::-1])[steep]
     edges[:, 0], edges[:, -1] = low, high
-    return np.clip(edges, low[:, None], high[:, None])
+    return np.clip(edges, low[:, None], high[:, None]), steep
 
 
 def _find_breaks(target: Target, edges: Floats, relative: bool) -> Floats:
@@ -124,10 +139,10 @@ def _find_breaks(target: Target, edges: Floats, relative: bool) -> Floats:
         floats = widths[run] / np.spacing(np.maximum(np.abs(edges[run]), np.abs(edges[run + 1])))
         finest = run[floats <= _FINEST_FLOATS]
         jumps = _find_jumps(target, edges[finest], edges[finest + 1], relative)
+        at_end = np.isin(run[widths[run] <= 16 * widths[run].min()], [0, widths.size - 1]).any()
         narrowest = run[widths[run] <= 1.5 * widths[run].min()]
-        if edges[run[0]] <= 0 <= edges[run[-1] + 1] and run.size < 8:
-            narrowest = run
-        breaks += jumps or [_simplest_between(edges[narrowest[0]], edges[narrowest[-1] + 1])]
+        kink = _simplest_between(edges[narrowest[0]], edges[narrowest[-1] + 1])
+        breaks += jumps or ([] if at_end else [kink])  # a steep end is no kink
     found = np.unique(breaks)
     return found[(target.low < found) & (found <= target.high)]
 
@@ -136,8 +151,9 @@ def _find_jumps(target: Target, low: Floats, high: Floats, relative: bool) -> li
     """Try every float in and beside these tiny panels."""
     if low.size == 0:
         return []
-    fractions = np.linspace(-0.25, 1.25, 3 * _FINEST_FLOATS + 1)
-    x = np.clip(low[:, None] + (high - low)[:, None] * fractions, target.low, target.high)
+    spacing = np.spacing(np.minimum(np.abs(low), np.abs(high)))[:, None]
+    x = low[:, None] + spacing * np.arange(-2 * _FINEST_FLOATS, 2 * _FINEST_FLOATS + 1)
+    x = x.clip(target.low, target.high)
     y = target(x)
     _refuse_pole(target, x.ravel(), y.ravel(), relative)
     steps = np.abs(np.diff(y, axis=1))

@@ -34,6 +34,10 @@ class Task:
     reduction: str | None = None
 
     @property
+    def free_points(self) -> bool:
+        return isinstance(self.partition, str) and self.partition == "optimal"
+
+    @property
     def min_pieces(self) -> int:
         return 1 if self.tails[0] is None else 2
 

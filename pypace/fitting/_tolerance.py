@@ -11,7 +11,7 @@ from pypace._form import MAX_COEFFS, MAX_PIECES
 from pypace._formats import Format
 from pypace.fitting._density import Density, map_density
 from pypace.fitting._fitter import Fitted, Fitter
-from pypace.fitting._greedy import cover
+from pypace.fitting._greedy import fewest_points
 from pypace.fitting._problem import Problem
 
 # (degree, most pieces), quickest to evaluate first. Sixteen pieces fit a CPU's registers, and a
@@ -23,15 +23,17 @@ _PREFERENCES = (
 )
 _LAST_RESORTS = (15, 23, 31)
 _MAX_UNIT_PIECES = 1024
-_MAX_GREEDY_PIECES = 1024
+_MAX_FIRST_PIECES = 1024
+_MAX_EVENED_PIECES = 32
 _MARGIN = 0.999  # of tol, for peaks between the inputs that were measured
+_SEARCH_MARGIN = 0.9965  # for peaks between the coarser nodes of a search
 _MAX_TRIALS = 24
 
 
 class Shortfall(enum.Enum):
     PIECES = "it takes more pieces than are allowed"
     ROUNDING = "rounding to {dtype} costs too much"
-    NOISE = "more pieces do not help: f is noisy or too rough there"
+    NOISE = "more pieces do not help: f is noisy, or too rough there for these options"
 
 
 def meet_tolerance(
@@ -39,6 +41,10 @@ def meet_tolerance(
 ) -> Fitted:
     """A table within `tol`, in the first of `forms` that allows one. Raises ValueError if none."""
     search = _Search(fitter, tol, cap, fewest=degree is not None)
+    if tol < fitter.survey.noise:
+        attempt = fitter.fit(min(cap or 64, 64), 3 if degree is None else degree, forms[-1])
+        if not search.record(attempt):
+            raise search.refusal(Shortfall.NOISE)
     shortfall = Shortfall.PIECES
     for form in forms:
         for trial_degree in search.degrees() if degree is None else [degree]:
@@ -53,22 +59,25 @@ def meet_tolerance(
                 break
         if shortfall is Shortfall.NOISE:
             break
-    best = search.best
-    assert best is not None
-    dtype = best.definition.dtype
-    raise ValueError(
-        f"cannot meet tol={tol:g}: {shortfall.value.format(dtype=dtype)}. The best error reached "
-        f"is {best.max_error:.3g}, at x = {best.where:.9g}, with {best.pieces} {dtype} pieces of "
-        f"degree {best.definition.coeffs.shape[1] - 1}"
-    )
+    raise search.refusal(shortfall)
 
 
 class _Search:
     def __init__(self, fitter: Fitter, tol: float, cap: int | None, fewest: bool) -> None:
         self.fitter, self.task = fitter, fitter.task
-        self.goal, self.cap, self.fewest = tol * _MARGIN, cap, fewest
+        self.tol, self.goal, self.cap, self.fewest = tol, tol * _MARGIN, cap, fewest
         self.best: Fitted | None = None
         self._densities: dict[int, Density] = {}
+
+    def refusal(self, shortfall: Shortfall) -> ValueError:
+        best = self.best
+        assert best is not None
+        dtype = best.definition.dtype
+        return ValueError(
+            f"cannot meet tol={self.tol:g}: {shortfall.value.format(dtype=dtype)}. The best error "
+            f"reached is {best.max_error:.3g}, at x = {best.where:.9g}, with {best.pieces} {dtype} "
+            f"pieces of degree {best.definition.coeffs.shape[1] - 1}"
+        )
 
     def degrees(self) -> Iterator[int]:
         """Those worth trying, best first."""
@@ -94,13 +103,13 @@ class _Search:
         limit = min(self.cap or MAX_PIECES, MAX_COEFFS // (degree + 1))
         if not isinstance(task.partition, str):
             fitted = self.fitter.fit(limit, degree, form)
-            return fitted if self._meets(fitted) else self._blame(fitted) or Shortfall.PIECES
+            return fitted if self.record(fitted) else self._blame(fitted) or Shortfall.PIECES
         if task.arithmetic == "pace":
             return self._double_pieces(degree, form, self.cap or _MAX_UNIT_PIECES)
         independent = not (task.continuous or task.metric == "l2" or self.fitter.jumps_at_end)
         outcome = None
-        if task.partition == "optimal" and independent:
-            outcome = self._cover_greedily(degree, form, min(limit, _MAX_GREEDY_PIECES))
+        if task.free_points and independent:
+            outcome = self._cover_greedily(degree, form, limit)
         return outcome or self._search_pieces(degree, form, limit)
 
     def _problem(self, degree: int) -> Problem:
@@ -115,12 +124,13 @@ class _Search:
         """Roughly how many optimal pieces reach the goal."""
         problem, level = self._problem(degree), self._level(degree)
         if degree not in self._densities:
-            anchors = problem.survey.breaks[:_MAX_GREEDY_PIECES]
-            self._densities[degree] = map_density(problem, 512, anchors, level)
+            cells = 512 + problem.survey.landmarks.size // 8
+            self._densities[degree] = map_density(problem, cells, problem.survey.breaks, level)
         pieces = self._densities[degree].masses[-1] / max(level, 1e-300) ** (1 / problem.order)
         return max(math.ceil(min(pieces, 1e9)), self.task.min_pieces)
 
-    def _meets(self, fitted: Fitted) -> bool:
+    def record(self, fitted: Fitted) -> bool:
+        """Remember the best table so far, and say whether this one meets the goal."""
         if self.best is None or fitted.max_error < self.best.max_error:
             self.best = fitted
         return fitted.max_error <= self.goal
@@ -134,18 +144,20 @@ class _Search:
 
     def _cover_greedily(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall | None:
         """The fewest pieces in one pass, or a few where rounding takes a share of the goal."""
-        problem, level = self._problem(degree), self.goal * _MARGIN
+        problem, level = self._problem(degree), self.goal * _SEARCH_MARGIN
         estimate = self._estimate(degree)
-        if estimate > limit or level < 8 * problem.noise:
+        if estimate > 1.1 * limit or level < 4 * problem.noise:
             return None
         self.fitter.progress.stage = f"covering the domain with degree {degree}"
         for _ in range(8):
-            density, piece_mass = self._densities[degree], level ** (1 / problem.order)
-            points = cover(problem, density, np.array([level]), piece_mass, limit)[:, 0]
-            if points[-1] < self.task.high or points.size <= self.task.min_pieces:
+            points = fewest_points(problem, self._densities[degree], level, limit)
+            if points is None or points.size <= self.task.min_pieces:
                 return None
             fitted = self.fitter.fit_on(points, degree, form, limit)
-            if self._meets(fitted):
+            if fitted.pieces <= _MAX_EVENED_PIECES:  # share out the last piece's slack
+                evened = self.fitter.fit(fitted.pieces, degree, form)
+                fitted = evened if evened.max_error < fitted.max_error else fitted
+            if self.record(fitted):
                 return fitted
             if shortfall := self._blame(fitted):
                 return shortfall
@@ -154,16 +166,16 @@ class _Search:
         return None
 
     def _search_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
-        """Grow the count until the goal is met, then narrow it down, guided by the error's order."""
+        """Grow the count until the goal is met, then narrow it down."""
         order = self._problem(degree).order
-        pieces = min(self._estimate(degree), limit, _MAX_GREEDY_PIECES)
+        pieces = min(self._estimate(degree), limit, _MAX_FIRST_PIECES)
         failed, met, previous = self.task.min_pieces - 1, None, None
         for _ in range(_MAX_TRIALS):
-            room = 0.0 if self.task.metric == "l2" or form.bits < 53 else self.goal * _MARGIN
+            room = 0.0 if self.task.metric == "l2" or form.bits < 53 else self.goal * _SEARCH_MARGIN
             fitted = self.fitter.fit(pieces, degree, form, enough=room)
             left_for_pieces = max(self.goal - fitted.max_error + fitted.ideal_error, self.goal / 16)
             wanted = pieces * min(fitted.ideal_error / left_for_pieces, 1e300) ** (1 / order)
-            if self._meets(fitted):
+            if self.record(fitted):
                 met = fitted
             else:
                 failed = pieces
@@ -186,25 +198,19 @@ class _Search:
     def _give_up(
         self, previous: Fitted | None, fitted: Fitted, pieces: int, limit: int
     ) -> Shortfall | None:
-        """Stop once the error falls too slowly, unless that is only for want of resolution."""
-        if previous is None or pieces < _MAX_GREEDY_PIECES:
+        """Stop once the error falls too slowly, given enough pieces to resolve f."""
+        if previous is None or pieces < max(_MAX_FIRST_PIECES, self.fitter.survey.landmarks.size):
             return None
         growth = pieces / previous.pieces
         rate = math.log(previous.max_error / fitted.max_error) / math.log(max(growth, 1.001))
         if growth < 2 or fitted.max_error * (pieces / limit) ** max(rate, 0) <= self.goal:
             return None
-        if pieces < 1 << 14:
-            problem = self._problem(fitted.definition.coeffs.shape[1] - 1)
-            width = (self.task.high - self.task.low) / limit
-            edges = (fitted.where + width * np.arange(-4, 5)).clip(self.task.low, self.task.high)
-            if problem.solve(edges[:-1], edges[1:]).errors.max() <= self.goal / 2:
-                return None
         return Shortfall.NOISE
 
     def _double_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
         pieces = max(1 << max(self._estimate(degree).bit_length() - 1, 0), self.task.min_pieces)
         pieces, last_error = min(pieces, limit), np.inf
-        while not self._meets(fitted := self.fitter.fit(pieces, degree, form)):
+        while not self.record(fitted := self.fitter.fit(pieces, degree, form)):
             if self._blame(fitted) and (fitted.max_error > min(0.9 * last_error, 30 * self.goal)):
                 return Shortfall.ROUNDING
             if pieces == limit:

@@ -44,7 +44,8 @@ class _Packing:
         return np.asarray(sign << 31 | self.marker | exponent << 23 | fraction, np.uint32)
 
     def unpack(self, words: Words, compared: bool, first_index: int) -> NDArray[Any]:
-        raw, fields = words, (1 << self.bits) - 1
+        raw: NDArray[Any] = words
+        fields = (1 << self.bits) - 1
         if compared:
             sign, exponent = words >> 31, (words >> 23) & self._exponent_mask
             raw = (

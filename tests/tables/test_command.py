@@ -1,0 +1,150 @@
+"""The pypace command, and its exports run from C."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import special
+
+import pypace
+from helpers import assert_same_bits, compile_against_libpace, probes, run_python
+from pypace.cli import main
+
+# Evaluates the exported table on the numbers in standard input.
+PROGRAM = """
+#include <stdio.h>
+#include "table.h"
+#include "table.h"
+int main(void) {{
+  static double x[4096], y[4096];
+  pace_table table = {name}_table();
+  size_t count = fread(x, {size}, 4096, stdin);
+  if (pace_evaluate_contiguous(&table, table.coeffs_dtype, (int64_t)count, x, y, NULL)) return 1;
+  return fwrite(y, {size}, count, stdout) != count;
+}}
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in an empty folder, and gives the exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line, *more):
+        try:
+            status = main([*line.split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_info_as_a_module():
+    printed = run_python("-m", "pypace", "info")
+    assert pypace.__version__ in printed
+    assert "back ends: cpu" in printed
+    assert "devices: cpu" in printed
+
+
+def test_fit_saves_the_table_and_its_plot(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    table = pypace.fit("gelu", pieces=16, degree=2)
+    assert command("fit gelu --pieces 16 --degree 2 -o g.json --plot g.png") == (
+        0,
+        f"{table}\n",
+        "",
+    )
+    np.testing.assert_array_equal(pypace.load("g.json").local_coeffs, table.local_coeffs)
+    assert (tmp_path / "g.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fit_finds_functions_in_modules(command, tmp_path):
+    assert command("fit scipy.special:j0 --domain -1e1 10 --tol 1e-10 -o j0.json")[0] == 0
+    x = np.linspace(-10, 10, 999)
+    np.testing.assert_allclose(pypace.load("j0.json")(x), special.j0(x), rtol=0, atol=1e-10)
+    (tmp_path / "own_functions.py").write_text("def square(x):\n    return x * x\n")
+    assert command("fit own_functions:square --points -1 0 2 --outside clamp -o s.json")[0] == 0
+    assert pypace.load("s.json")([-3, 1.5]) == pytest.approx([1, 2.25])
+
+
+@pytest.mark.parametrize(
+    ("options", "language"),
+    [
+        ("gelu", "c99"),
+        ("gelu --dtype bfloat16", "c++17"),
+        ("exp --tol 1e-13", "c99"),
+        ("math:sin --domain 100 110 --dtype float16 --outside periodic", "c99"),
+        ("rsqrt --pieces 2 --dtype float16 --arithmetic pace", "c99"),
+    ],
+)
+def test_an_exported_header_gives_pythons_bits(options, language, command, tmp_path, rng):
+    assert command(f"fit {options} -o t.json")[0] == 0
+    assert command("export t.json --format c -o table.h") == (0, "", "")
+    table = pypace.load("t.json")
+    x = probes(rng, table.partition_points, table.dtype)
+    source = tmp_path / "main.c"
+    source.write_text(PROGRAM.format(name="table", size=x.itemsize))
+    program = compile_against_libpace(source, tmp_path, language)
+    output = subprocess.run([program], input=x.tobytes(), capture_output=True, check=True).stdout
+    assert_same_bits(np.frombuffer(output, x.dtype), table(x), x)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ('a */ "b"\n#error c\\', "a_b_error_c"),
+        ("2nd-try", "my_2nd_try"),
+        ("pace", "my_pace"),
+        ("é", "my"),
+    ],
+)
+def test_any_name_becomes_a_plain_identifier(text, name, command, tmp_path):
+    pypace.Table([[1.0]], [0, 1]).save("t.json")
+    assert command("export t.json -o table.h --name", text)[0] == 0
+    source = tmp_path / "main.c"
+    source.write_text(PROGRAM.format(name=name, size=8))
+    assert compile_against_libpace(source, tmp_path).exists()
+
+
+def test_export_prints_the_units_words(command):
+    assert command("fit tanh --pieces 4 --arithmetic pace -o t.json")[0] == 0
+    status, printed, _ = command("export t.json --format pace")
+    words = pypace.hardware.to_words(pypace.load("t.json"))
+    assert (status, printed.split()) == (0, [f"{word:08x}" for word in words])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "required"),
+        ("fit gelu --pieces many", "invalid int"),
+        ("fit nope -o t.json", "unknown function 'nope'"),
+        ("fit nope:f --domain 0 1", "No module named 'nope'"),
+        ("fit math:nope --domain 0 1", "nope"),
+        ("fit math:pi --domain 0 1", "callable"),
+        ("fit math:sin", "needs a domain"),
+        ("fit math:log --domain -1 1 -o t.json", "undefined at x"),
+        ("fit gelu --tol 1e-30 -o t.json", "cannot meet"),
+        ("fit gelu -o missing/t.json", "missing/t.json"),
+        ("fit gelu -o t.json --plot t.json", "cannot both be"),
+        ("export missing.json", "missing.json"),
+        ("export t.json --format pace -o words.hex", "cannot hold"),
+        ("export t.json -o ./t.json", "cannot both be"),
+    ],
+)
+def test_an_error_is_one_line_and_loses_nothing(line, cause, command, tmp_path):
+    pypace.Table([[1.0]], [0, 1]).save("t.json")
+    before = (tmp_path / "t.json").read_text()
+    status, printed, errors = command(line)
+    assert status != 0
+    assert (printed, errors.count("\n")) == ("", 1)
+    assert cause in errors
+    assert [path.read_text() for path in tmp_path.iterdir()] == [before]
+
+
+def test_ctrl_c_is_one_line(command, tmp_path):
+    (tmp_path / "impatient.py").write_text("def f(x):\n    raise KeyboardInterrupt\n")
+    assert command("fit impatient:f --domain 0 1") == (130, "", "pypace: interrupted\n")
