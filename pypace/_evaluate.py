@@ -57,7 +57,10 @@ def pwpa(
     >>> pwpa([-2.0, 3.0], [[0, 0], [1, 0]], [-9, 0, 9])  # ReLU
     array([0., 3.])
     """
-    return call(Arrays(coeffs, partition_points, bool(AoS)), x, None, out, stream, False)
+    source = Arrays(coeffs, partition_points, bool(AoS))
+    if stream is None:  # each Python call shows in a small one's time
+        return operators_for(x, coeffs, partition_points).evaluate(source, x, None, out, False)
+    return call(source, x, None, out, stream, False)
 
 
 def pwpa_base(

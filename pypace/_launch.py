@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pypace._arrays import Library, library_of
+from pypace._arrays import library_of
 from pypace._binding import CPU, check, ffi, lib
 from pypace._dtypes import CODES, arithmetic_dtype
 from pypace._form import matrix_shape, row_axis
+from pypace._recordings import recording_key, remember, run
 from pypace._site import Site
 from pypace._sources import Planned, Source
 
-_MOST_REPEATS = 256
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 
@@ -35,76 +35,43 @@ def evaluate(
     order: int = 0,
 ) -> Any:
     """The table's derivative of this order at x, times the gate if there is one."""
-    key = full_key = None
+    small_key = key = None
     if out is None and not linear_scan:
         library = library_of(x)
-        key = source.repeat_key(library, x)
-    if key is not None:
-        if gate is None and not order and (repeat := source.repeats.get(key)):
-            table, dtype, context = repeat
-            result, count, x_pointer, result_pointer = library.start_result(x)
-            if count < _SMALL_COUNT:  # else it may want a workspace
-                status = _evaluate_contiguous(
-                    table, dtype, count, x_pointer, result_pointer, context
-                )
-                if status:
-                    check(status)
-                return result
-            del result
-        if gate is None or _is_laid_out_like(library, gate, x):
-            full_key = key, order, gate is None, x.shape
-            if repeat := source.repeats.get(full_key):
-                return _repeat_in_full(repeat, library, x, gate)
+        if gate is None and not order:
+            small_key = source.repeat_key(library, x)
+            if repeat := source.repeats.get(small_key):
+                table, dtype, context = repeat
+                result, count, x_pointer, result_pointer = library.start_result(x)
+                if count < _SMALL_COUNT:  # else it may want a workspace
+                    if status := _evaluate_contiguous(
+                        table, dtype, count, x_pointer, result_pointer, context
+                    ):
+                        check(status)
+                    return result
+                del result
+        key = recording_key(source, library, (x, gate), order)
+        if recording := source.repeats.get(key):
+            result = library.new_result(x)
+            recording.replay(x, gate, result)
+            return result
 
     site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
-    gate_struct = site.optional_struct(gate, "gate")
+    inputs = site.struct(site.view), site.optional_struct(gate, "gate")
     table = source.bind(site, site.view.dtype)
     table.derivative = order
     result, result_struct = site.result(out)
     if site.library.frees_in_stream_order:
         _reserve_workspace(site, table, lib.PACE_EVALUATE)
-    check(
-        lib.pace_evaluate(table, site.struct(site.view), gate_struct, result_struct, site.context)
-    )
-    source.release(site)
+    run(source, key, site, (x, gate, result), lib.pace_evaluate, table, *inputs, result_struct)
 
     if out is not None:
         library_of(out).written(out)
-    elif site.array is not x and not site.view.shape and site.library.name == "numpy":
-        return result[()]  # a number for a number
-    if full_key is not None and site.array is x and source.may_repeat(site):
-        if len(source.repeats) >= _MOST_REPEATS:
-            source.repeats.clear()
-        is_plain = gate is None and not order and not site.context.workspace
-        is_small = is_plain and math.prod(x.shape) < _SMALL_COUNT
-        source.repeats[key if is_small else full_key] = table, CODES[site.view.dtype], site.context
-    return result
-
-
-def _is_laid_out_like(library: Library, gate: Any, x: Any) -> bool:
-    return (
-        type(gate) is type(x)
-        and gate.shape == x.shape
-        and library.call_key(gate) == library.call_key(x)
-    )
-
-
-def _repeat_in_full(repeat: tuple[Any, int, Any], library: Library, x: Any, gate: Any) -> Any:
-    """A call on contiguous arrays again, which has a gate, an order or a workspace.
-
-    A training step makes two of these, and the host has to stay ahead of the GPU.
-    """
-    table, dtype, context = repeat
-    result, count, x_pointer, result_pointer = library.start_result(x)
-    if context.workspace_bytes:
-        workspace = library.empty((context.workspace_bytes,), "uint8", x)
-        context = ffi.new("pace_context*", context[0])
-        context.workspace = library.address(workspace)
-    shape = ffi.new("int64_t*", count)
-    pointers = x_pointer, 0 if gate is None else library.address(gate), result_pointer
-    arrays = ffi.new("pace_array[3]", [(pointer, dtype, 1, shape) for pointer in pointers])
-    gate_struct = ffi.NULL if gate is None else arrays + 1
-    check(lib.pace_evaluate(table, arrays, gate_struct, arrays + 2, context))
+    elif site.array is not x:
+        if not site.view.shape and site.library.name == "numpy":
+            return result[()]  # a number for a number
+    elif small_key is not None and source.may_repeat(site) and not site.context.workspace:
+        remember(source, small_key, (table, CODES[site.view.dtype], site.context))
     return result
 
 
@@ -123,16 +90,24 @@ def differentiate(
     They are for x (None unless wanted) and for the coefficients, as (P, D+1) of `sums_dtype`.
     For x's alone, `evaluate` the next derivative with `grad_out` as the gate.
     """
+    library = library_of(x)
+    key = recording_key(source, library, (x, grad_out), sums_dtype, wants_x, order, deterministic)
+    if recording := source.repeats.get(key):
+        table = recording.arguments[0]
+        grad_x = library.new_result(x) if wants_x else None
+        sums = library.empty((table.pieces, table.degree + 1), sums_dtype, x)
+        recording.replay(x, grad_out, grad_x, sums)
+        return grad_x, sums
+
     site = Site(x, lib.PACE_DETERMINISTIC if deterministic else 0)
-    weights = site.struct(site.read(grad_out, "grad_out"))
+    inputs = site.struct(site.view), site.struct(site.read(grad_out, "grad_out"))
     table = source.bind(site, site.view.dtype)
     table.derivative = order
     grad_x, grad_x_struct = site.result() if wants_x else (None, ffi.NULL)
     sums, sums_view = site.new_array((table.pieces, table.degree + 1), sums_dtype)
     _reserve_workspace(site, table, lib.PACE_GRADIENT_COEFFS)
-    x_struct, sums_struct = site.struct(site.view), site.struct(sums_view)
-    check(lib.pace_gradient(table, x_struct, weights, grad_x_struct, sums_struct, site.context))
-    source.release(site)
+    arrays, results = (x, grad_out, grad_x, sums), (grad_x_struct, site.struct(sums_view))
+    run(source, key, site, arrays, lib.pace_gradient, table, *inputs, *results)
     return grad_x, sums
 
 
@@ -152,22 +127,38 @@ def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
 
 def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
     """Like `normalize`, it binds its tables for the arithmetic dtype rather than for x's."""
+    library = library_of(x)
+    other = reciprocal.table_key(library)
+    key = None if other is None else recording_key(exp, library, (x,), "softmax", other, axis)
+    if recording := exp.repeats.get(key):
+        result = library.new_result(x)
+        recording.replay(x, result)
+        return result
+
     site = Site(x)
     axis = row_axis(axis, len(site.view.shape))
     dtype = arithmetic_dtype(site.view.dtype, exp.form.dtype, reciprocal.form.dtype)
-    tables = exp.bind(site, dtype), reciprocal.bind(site, dtype)
+    arguments = exp.bind(site, dtype), reciprocal.bind(site, dtype), site.struct(site.view), axis
     result, result_struct = site.result()
-    check(lib.pace_softmax(*tables, site.struct(site.view), axis, result_struct, site.context))
+    run(exp, key, site, (x, result), lib.pace_softmax, *arguments, result_struct)
     return result
 
 
 def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
     """Layer normalisation if centred, else RMS normalisation, which has no bias."""
+    library = library_of(x)
+    key = recording_key(rsqrt, library, (x, weight, bias), "normalize", eps, centred)
+    if recording := rsqrt.repeats.get(key):
+        result = library.new_result(x)
+        recording.replay(x, weight, bias, result)
+        return result
+
     site = Site(x)
-    given = {"weight": weight, "bias": bias} if centred else {"weight": weight}
-    vectors = [site.optional_struct(array, name) for name, array in given.items()]
+    inputs = [site.struct(site.view), site.optional_struct(weight, "weight")]
+    if centred:
+        inputs.append(site.optional_struct(bias, "bias"))
     table = rsqrt.bind(site, arithmetic_dtype(site.view.dtype, rsqrt.form.dtype))
     result, result_struct = site.result()
     norm = lib.pace_layer_norm if centred else lib.pace_rms_norm
-    check(norm(table, site.struct(site.view), *vectors, eps, result_struct, site.context))
+    run(rsqrt, key, site, (x, weight, bias, result), norm, table, *inputs, eps, result_struct)
     return result

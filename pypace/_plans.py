@@ -88,6 +88,7 @@ class Plans(Planned):
         self.definition = definition
         self.form = definition.form
         self.repeats = {}
+        self._token = object()  # unlike an id, it is never another table's
         self.tensors = PlanTensors(self)
         self._on_host: dict[str, NDArray[np.uint8]] = {}
         self._copies: dict[Hashable, _DeviceCopy] = {}
@@ -131,5 +132,9 @@ class Plans(Planned):
         """Calls `require`, out of torch.compile's sight."""
         require(self.definition, role)
 
+    def table_key(self, library: Library) -> Hashable | None:
+        return self._token
+
     def repeat_key(self, library: Library, x: Any) -> Hashable | None:
+        """A plan wants no workspace for a small x, so one key serves every size."""
         return library.call_key(x)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Site:
     """One call's x, and the other arrays that join it. They stay borrowed while this lives."""
 
-    __slots__ = ("array", "context", "device", "held", "library", "stream", "view")
+    __slots__ = ("array", "context", "device", "held", "library", "stream", "structs", "view")
 
     def __init__(self, x: Any, flags: int = 0, name: str = "x") -> None:
         self.library: Library = library_of(x)
@@ -31,11 +31,13 @@ class Site:
             flags |= lib.PACE_TRUST_POINTERS
         self.context = new_context(self.device, self.stream, flags)
         self.held: list[object] = []
+        self.structs: list[tuple[Any, object, object]] = []
+        """Each `pace_array*`, with the numbers and the array that it points to."""
 
     def struct(self, view: View) -> Any:
         """The view as a `pace_array*`."""
-        struct, held = view.new_struct()
-        self.held.append(held)
+        struct, numbers = view.new_struct()
+        self.structs.append((struct, numbers, view.owner))
         return struct
 
     def optional_struct(self, value: Any, name: str) -> Any:

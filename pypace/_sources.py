@@ -21,8 +21,12 @@ _PLAIN_MODES = Modes()
 class Source(abc.ABC):
     __slots__ = ()
 
-    repeats: dict[Hashable, tuple[Any, int, Any]]
-    """The `pace_table*`, dtype code and `pace_context*` of calls that can be made again as is."""
+    repeats: dict[Hashable, Any]
+    """Calls that can be made again. Only addresses and shapes are remembered, never values.
+
+    A `repeat_key` gives the `pace_table*`, dtype code and `pace_context*` of a plain call on a
+    small contiguous x. A `recording_key` gives a `Recording` of any other.
+    """
 
     arrays: tuple[Any, ...] = ()
     """The caller's arrays that each call reads."""
@@ -31,9 +35,14 @@ class Source(abc.ABC):
     def bind(self, site: Site, dtype: str) -> Any:
         """A new `pace_table*` that is valid at `site` for x of this dtype."""
 
+    @abc.abstractmethod
+    def table_key(self, library: Library) -> Hashable | None:
+        """Equal for tables that `bind` treats alike; None if that is unknown."""
+
     def repeat_key(self, library: Library, x: Any) -> Hashable | None:
-        """Equal for calls that differ only in x's memory and size; None if that is unknown."""
-        return None
+        """Equal for calls that differ only in x's memory; None if that is unknown."""
+        call, table = library.call_key(x), self.table_key(library)
+        return None if call is None or table is None else (call, table, x.shape)
 
     def may_repeat(self, site: Site) -> bool:
         """Whether what `bind` gave outlives `site`."""
@@ -55,14 +64,14 @@ class PlanArray(Planned):
 
     __slots__ = ("plan",)
 
-    repeats: ClassVar[dict[Hashable, tuple[Any, int, Any]]] = {}  # type: ignore[misc]
+    repeats: ClassVar[dict[Hashable, Any]] = {}  # type: ignore[misc]
 
     def __init__(self, plan: Any, form: Form) -> None:
         self.plan, self.form = plan, form
 
-    def repeat_key(self, library: Library, x: Any) -> Hashable | None:
-        call, plan = library.call_key(x), library.array_key(self.plan)
-        return None if call is None or plan is None else (call, plan, self.form)
+    def table_key(self, library: Library) -> Hashable | None:
+        plan = library.array_key(self.plan)
+        return None if plan is None else (plan, self.form)
 
     def bind(self, site: Site, dtype: str) -> Any:
         view = library_of(self.plan).view(self.plan, "the plan")
@@ -75,8 +84,7 @@ class PlanArray(Planned):
 class Arrays(Source):
     """A table in the caller's arrays, read afresh on every call."""
 
-    # Only addresses and shapes are remembered, never values.
-    repeats: ClassVar[dict[Hashable, tuple[Any, int, Any]]] = {}  # type: ignore[misc]
+    repeats: ClassVar[dict[Hashable, Any]] = {}  # type: ignore[misc]
 
     def __init__(
         self,
@@ -91,13 +99,12 @@ class Arrays(Source):
         self.arrays = coeffs, points
         self.uploaded = self.borrowed = False
 
-    def repeat_key(self, library: Library, x: Any) -> Hashable | None:
-        call = library.call_key(x)
+    def table_key(self, library: Library) -> Hashable | None:
         coeffs, points = library.array_key(self.coeffs), library.array_key(self.points)
         origins = () if self.origins is None else library.array_key(self.origins)
-        if call is None or coeffs is None or points is None or origins is None:
+        if coeffs is None or points is None or origins is None:
             return None
-        return call, coeffs, points, origins, self.aos, self.modes, x.shape
+        return coeffs, points, origins, self.aos, self.modes
 
     def may_repeat(self, site: Site) -> bool:
         return self.borrowed

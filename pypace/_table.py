@@ -14,6 +14,7 @@ from pypace._compilers import not_compiled
 from pypace._definition import Definition, is_exact_in
 from pypace._dtypes import arithmetic_dtype
 from pypace._evaluate import call
+from pypace._operators import operators_for
 from pypace._plans import Plans
 from pypace._site import host_values
 
@@ -100,6 +101,8 @@ class Table:
         `gate` has x's shape, dtype and device. The result is then `table(x) * gate`, bit for bit,
         in one pass.
         """
+        if stream is None:  # each Python call shows in a small one's time
+            return operators_for(x, gate).evaluate(self._plans, x, gate, out, False)
         return call(self._plans, x, gate, out, stream, False)
 
     def derivative(self, n: int = 1) -> Table:

@@ -25,11 +25,11 @@ class View(NamedTuple):
     owner: object
 
     def new_struct(self) -> tuple[Any, object]:
-        """A `pace_array*`, and what must outlive it."""
+        """A `pace_array*`, and the shape and strides that must outlive it."""
         ndim = len(self.shape)
         numbers = ffi.new("int64_t[]", self.shape + self.strides)
         fields = (self.pointer, CODES[self.dtype], ndim, numbers, numbers + ndim)
-        return ffi.new("pace_array*", fields), (numbers, self.owner)
+        return ffi.new("pace_array*", fields), numbers
 
 
 class Library(abc.ABC):
@@ -74,20 +74,34 @@ class Library(abc.ABC):
     def written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` was changed behind its back."""
 
-    # A small call on a contiguous array skips `view`, and the checks that an equal key has passed.
+    # A call that is made again skips `view`, and the checks that an equal key has passed.
 
     def call_key(self, x: Any) -> Hashable | None:
         """x's dtype, device and current stream; None unless x is plain and contiguous."""
-        return None
-
-    def array_key(self, array: Any) -> Hashable | None:
-        """All that `view` would give for a plain array of this library; else None."""
         return None
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         """For an x with a `call_key`: a new result, the element count and the two addresses."""
         raise NotImplementedError
 
+    def layout_key(self, array: Any) -> Hashable | None:
+        """All but the address that `view` would give for a plain array of this library; or None."""
+        return None
+
+    def array_key(self, array: Any) -> Hashable | None:
+        """`layout_key` with the address."""
+        layout = self.layout_key(array)
+        return None if layout is None else (self.address(array), layout)
+
+    # These three take arrays that have a `layout_key`.
+
     def address(self, array: Any) -> int:
-        """Of an array that has a `call_key`, or that `empty` has made."""
-        return self.view(array, "the array").pointer
+        raise NotImplementedError
+
+    def stream_key(self, x: Any) -> int:
+        """The current stream of x's device."""
+        return 0
+
+    def new_result(self, x: Any) -> Any:
+        """As `empty_like`."""
+        raise NotImplementedError

@@ -49,8 +49,7 @@ class CuPy(Library):
             return cupy.ndarray(shape, named_dtype(dtype))
 
     def empty_like(self, array: Any, view: View) -> Any:
-        with array.device:
-            return cupy.empty_like(array)
+        return self.new_result(array)
 
     def to_host(self, array: Any) -> Any:
         return array.get()
@@ -69,11 +68,20 @@ class CuPy(Library):
             return None
         return x.dtype, device, get_current_stream(device).ptr
 
-    def array_key(self, array: Any) -> Hashable | None:
+    def layout_key(self, array: Any) -> Hashable | None:
         if type(array) is not cupy.ndarray:
             return None
-        memory = array.data
-        return memory.ptr, memory.device_id, array.dtype, array.shape, array.strides
+        return array.data.device_id, array.dtype, array.shape, array.strides
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr  # type: ignore[no-any-return]
+
+    def stream_key(self, x: Any) -> int:
+        return self.current_stream(x.data.device_id)
+
+    def new_result(self, x: Any) -> Any:
+        with x.device:
+            return cupy.empty_like(x)
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = cupy.ndarray(x.shape, x.dtype)

@@ -93,10 +93,14 @@ class NumPy(Library):
     def call_key(self, x: Any) -> Hashable | None:
         return x.dtype if type(x) is np.ndarray and x.flags.c_contiguous else None
 
-    def array_key(self, array: Any) -> Hashable | None:
-        if type(array) is not np.ndarray:
-            return None
-        return array.ctypes.data, array.dtype, array.shape, array.strides
+    def layout_key(self, array: Any) -> Hashable | None:
+        return (array.dtype, array.shape, array.strides) if type(array) is np.ndarray else None
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data  # type: ignore[no-any-return]
+
+    def new_result(self, x: Any) -> Any:
+        return np.empty_like(x)
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = np.empty(x.shape, x.dtype)

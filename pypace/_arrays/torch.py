@@ -11,10 +11,13 @@ import torch
 from pypace._arrays.base import Library, View
 from pypace._arrays.dlpack import order_before
 from pypace._binding import CPU
+from pypace._dtypes import CODES
+
+_NAMES = {getattr(torch, name): name for name in CODES}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 # torch.cuda.current_stream() builds an object, which costs more than a kernel launch.
@@ -79,7 +82,7 @@ class Torch(Library):
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
 
-    # These two are most of what a small call costs. A sparse tensor is not contiguous, or raises.
+    # These are most of what a small call costs. A sparse tensor is not contiguous, or raises.
 
     def call_key(self, x: Any) -> Hashable | None:
         if (
@@ -95,7 +98,7 @@ class Torch(Library):
             return x.dtype, device, _current_stream(device)
         return (x.dtype, CPU) if x.is_cpu else None
 
-    def array_key(self, array: Any) -> Hashable | None:
+    def array_key(self, array: Any, with_address: bool = True) -> Hashable | None:
         if (
             type(array) not in PLAIN_TYPES
             or (array.requires_grad and torch.is_grad_enabled())
@@ -103,12 +106,19 @@ class Torch(Library):
         ):
             return None
         try:
-            return array.data_ptr(), array.get_device(), array.dtype, array.shape, array.stride()
+            address = with_address and array.data_ptr()
+            return address, array.device, array.dtype, array.shape, array.stride()
         except RuntimeError:  # sparse or nested
             return None
 
-    def address(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+    def layout_key(self, array: Any) -> Hashable | None:
+        return self.array_key(array, False)
+
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    new_result = staticmethod(torch.empty_like)  # type: ignore[assignment]
+
+    def stream_key(self, x: Any) -> int:
+        return _current_stream(x.get_device()) if x.is_cuda else 0
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = torch.empty_like(x)

@@ -12,9 +12,11 @@ import torch
 from pypace._definition import Definition
 from pypace._dtypes import CODES, arithmetic_dtype, round_to
 from pypace._form import ARITHMETICS, OUTSIDE, REDUCTIONS, Modes
-from pypace._operators.torch import evaluate_operands
+from pypace._operators.torch import _eager, evaluate_operands
 from pypace._operators.torch._operands import Operands, describe_modes
+from pypace._operators.torch._operator import is_watched
 from pypace._operators.torch._sharded import whole
+from pypace._sources import Arrays
 from pypace._table import Table
 
 # A state_dict holds only tensors, so the modes go as integers: these codes, then the two floats.
@@ -87,8 +89,14 @@ class PwPA(torch.nn.Module):
             coeffs = coeffs.to(getattr(torch, self._dtype))
         elif origins.dtype != coeffs.dtype:  # functional_call or FSDP has replaced one of them
             origins = origins.double() if coeffs.dtype == torch.float64 else origins.float()
-        points = self.partition_points
-        operands = Operands(coeffs, points, None if self._is_hardware else origins, self._settings)
+        points, shifts = self.partition_points, None if self._is_hardware else origins
+        if not is_watched():
+            y = _eager.evaluate(Arrays(coeffs, points, True, shifts, self._modes), x, gate)
+            if y is not None:
+                return y  # type: ignore[no-any-return]
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
+        operands = Operands(coeffs, points, shifts, self._settings)
         return evaluate_operands(x, gate, operands)  # type: ignore[no-any-return]
 
     def to_table(self) -> Table:

@@ -163,6 +163,18 @@ def test_changes_in_place_take_effect_on_the_next_call(device):
         change()
 
 
+@pytest.mark.parametrize("count", [9, 2**18])
+def test_steps_that_repeat_give_their_own_gradients(device, count):
+    coeffs, points = arrays(device)
+    for seed in range(3):
+        x = values(count, device, seed=seed)
+        coeffs.mul_(-2)
+        expected = gradients(lambda x, c: reference(x, c, points), x, coeffs)
+        assert_close(gradients(lambda x, c: pypace.pwpa(x, c, points), x, coeffs), expected)
+        assert_close(gradients(lambda x: pypace.pwpa(x, coeffs, points), x), expected[:2])
+        assert_close(gradients(lambda c: pypace.pwpa(x, c, points), coeffs), expected[::2])  # noqa: B023
+
+
 def test_a_change_before_the_backward_pass_is_noticed(device):
     (coeffs, points), x = arrays(device), values(9, device).requires_grad_()
     y = pypace.pwpa(x, coeffs, points)

@@ -11,7 +11,7 @@ from pypace._arrays.torch import LIBRARY, dtype_name
 from pypace._binding import lib
 from pypace._dtypes import require_supported
 from pypace._form import matrix_shape, row_axis
-from pypace._operators.torch import _rows
+from pypace._operators.torch import _eager, _rows
 from pypace._operators.torch._elementwise import evaluate_locally, require_like
 from pypace._operators.torch._operands import Operands, as_tensor, operands_of, row_operands
 from pypace._operators.torch._operator import GradientError, have_memory, is_watched, need_grad
@@ -21,6 +21,7 @@ from pypace._sources import Planned, Source
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT
 _empty_like = torch.empty_like
+_call_key = LIBRARY.call_key
 
 
 def _is_plain_call(arrays: list[Any]) -> bool:
@@ -29,21 +30,25 @@ def _is_plain_call(arrays: list[Any]) -> bool:
 
 def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any:
     if not is_watched():
-        if gate is None and out is None and not linear_scan:
-            # A small call's whole cost is here. Whatever fails gets its proper error below.
-            try:
-                repeat = source.repeats.get(source.repeat_key(LIBRARY, x))
-                if repeat is not None and (count := x.numel()) < _SMALL_COUNT:
-                    table, dtype, context = repeat
-                    result = _empty_like(x)
-                    if not _evaluate_contiguous(
-                        table, dtype, count, x.data_ptr(), result.data_ptr(), context
-                    ):
-                        return result
-            except RuntimeError:  # a tensor without memory
-                pass
-        arrays = [x, gate, out, *source.arrays]
-        if not need_grad(arrays) and have_memory(arrays):
+        if out is None and not linear_scan:
+            # `_launch.evaluate`'s first lines, without the Python calls that lead there: they
+            # would be most of a small call's time. Whatever fails gets its proper error below.
+            if gate is None and not x.requires_grad:
+                try:
+                    key = source.repeat_key(LIBRARY, x) if source.arrays else _call_key(x)
+                    repeat = source.repeats.get(key)
+                    if repeat is not None and (count := x.numel()) < _SMALL_COUNT:
+                        table, dtype, context = repeat
+                        result = _empty_like(x)
+                        if not _evaluate_contiguous(
+                            table, dtype, count, x.data_ptr(), result.data_ptr(), context
+                        ):
+                            return result
+                except RuntimeError:  # a tensor without memory
+                    pass
+            if (result := _eager.evaluate(source, x, gate)) is not None:
+                return result
+        if _is_plain_call([x, gate, out, *source.arrays]):
             return _launch.evaluate(source, x, gate, out, linear_scan)
 
     operands, gate = operands_of(source, x), as_tensor(gate, "gate")

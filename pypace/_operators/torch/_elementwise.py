@@ -133,11 +133,16 @@ def _launch_sums(args: Sequence[Any], wants_x: bool) -> tuple[Any, Any]:
         if not _has_late_fault(args):
             raise
         return torch.full_like(x, torch.nan), coeffs.new_full(coeffs.shape, torch.nan)
-    if read_settings(settings).soa:
+    return grad_x, like(coeffs, sums, read_settings(settings).soa)
+
+
+def like(coeffs: torch.Tensor, sums: torch.Tensor, soa: bool) -> torch.Tensor:
+    """(P, D+1) sums in the layout, and on the device, of the coefficients."""
+    if soa:
         sums = sums.t().clone(memory_format=torch.contiguous_format)
-    if sums.shape != coeffs.shape:
-        sums = sums.view(coeffs.shape).clone()
-    return grad_x, sums.to(coeffs.device)
+    if coeffs.ndim == 1:
+        sums = sums.flatten().clone()  # an operator's result is no view
+    return sums if sums.device == coeffs.device else sums.to(coeffs.device)
 
 
 class SumTerms(Operator):

@@ -29,6 +29,7 @@ _BATCHED = _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
 
 _dispatch_modes = _C._len_torch_dispatch_stack
 _function_modes = _C._is_torch_function_mode_enabled
+_has_storage = _C._has_storage
 _is_jit_tracing = _C._is_tracing
 _is_transforming = _C._are_functorch_transforms_active
 
@@ -55,7 +56,7 @@ def have_memory(values: Sequence[Any]) -> bool:
         if isinstance(value, torch.Tensor) and not (
             type(value) in PLAIN_TYPES
             and (value.is_cuda or value.is_cpu)
-            and _C._has_storage(value)
+            and _has_storage(value)
             and not value._is_zerotensor()
         ):
             return False
