@@ -1,6 +1,7 @@
 """The CPU back end."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -105,24 +106,61 @@ def _small_calls(bench: Bench) -> None:
             row.add("pwpa", bench.host_time(partial(pypace.pwpa, x, coeffs, points)))
 
 
+def _features(bench: Bench, count: int) -> None:
+    """Each beside the PyTorch operators that it would replace."""
+    for dtype in bench.dtypes("float32", "bfloat16"):
+        x, (coeffs, points) = _normal(count, dtype), random_table(16, 3, dtype)
+        gate, sliced, gelu = x.flip(0), x.view(-1, 128)[:, :100], pypace.fit("gelu")
+        native = partial(functional.gelu, x)
+        cases: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
+            "fitted gelu": (partial(gelu, x), native),
+            "gate": (partial(gelu, x, gate=gate), partial(_gated_gelu, x, gate)),
+            "sliced rows": (partial(gelu, sliced), partial(functional.gelu, sliced)),
+            "a step of 2": (partial(gelu, x[::2]), partial(functional.gelu, x[::2])),
+        }
+        for mode in ("clamp", "periodic"):
+            cases[mode] = partial(pypace.Table(coeffs, points, outside=mode), x), native
+        for name in ("exp", "tanh", "rsqrt"):
+            cases[f"fitted {name}"] = partial(pypace.fit(name), x), partial(getattr(torch, name), x)
+        for name, (ours, theirs) in cases.items():
+            if bench.wants(case := f"{dtype} {name}"):
+                row = bench.row(case, "PyTorch", bench.host_time(theirs))
+                row.add("pypace", bench.host_time(ours))
+
+
+def _gated_gelu(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return functional.gelu(x) * gate
+
+
 def _rows(bench: Bench, count: int) -> None:
     exp, reciprocal, rsqrt = (pypace.fit(name) for name in ("exp", "reciprocal", "rsqrt"))
-    for dtype in bench.dtypes("float32", "bfloat16"):
-        x = _normal(count, dtype).view(-1, 1024)
-        for name, ours, exact in [
-            ("softmax", partial(pypace.softmax, exp=exp, reciprocal=reciprocal), -1),
-            ("layer_norm", partial(pypace.layer_norm, rsqrt=rsqrt), [1024]),
-            ("rms_norm", partial(pypace.rms_norm, rsqrt=rsqrt), [1024]),
+    softmax = partial(pypace.softmax, exp=exp, reciprocal=reciprocal)
+    for dtype, width in itertools.product(bench.dtypes("float32", "bfloat16"), (10, 197, 1024)):
+        x = _normal(count // width * width, dtype).view(-1, width)
+        weight = torch.ones(width, dtype=x.dtype)
+        for name, ours, theirs in [
+            ("softmax", partial(softmax, x), partial(torch.softmax, x, -1)),
+            ("softmax, axis 0", partial(softmax, x, 0), partial(torch.softmax, x, 0)),
+            (
+                "layer_norm",
+                partial(pypace.layer_norm, x, weight, weight, rsqrt=rsqrt),
+                partial(functional.layer_norm, x, [width], weight, weight),
+            ),
+            (
+                "rms_norm",
+                partial(pypace.rms_norm, x, weight, rsqrt=rsqrt),
+                partial(functional.rms_norm, x, [width], weight),
+            ),
         ]:
-            if bench.wants(case := f"{dtype} {name}"):
-                seconds = bench.host_time(partial(getattr(functional, name), x, exact))
-                bench.row(case, "PyTorch", seconds).add("pypace", bench.host_time(partial(ours, x)))
+            if bench.wants(case := f"{dtype} {name}, width {width}"):
+                row = bench.row(case, "PyTorch", bench.host_time(theirs))
+                row.add("pypace", bench.host_time(ours))
 
 
 def one_thread(bench: Bench) -> None:
     count = bench.count(21)
     bench.note(f"arrays have {count} elements, except where named")
-    for part in (_beside_gelu, _beside_peers, _rows):
+    for part in (_beside_gelu, _beside_peers, _features, _rows):
         with bench.guard(part.__name__):
             part(bench, count)
     _small_calls(bench)

@@ -16,7 +16,13 @@ includes = [pace_include, include_directories('src')]
 dependencies = [dependency('threads')]
 defines = ['-DPACE_VERSION="@0@"'.format(meson.project_version())]
 # Every fused multiply-add is spelled out, so that all back ends give the same bits.
-float_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
+host_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
+# The core joins conditions with & on purpose, and no C++ type crosses our ABI.
+host_args += meson.get_compiler('cpp').get_supported_arguments(
+  '-Wno-bitwise-conditional-parentheses',
+  '-Wno-bitwise-instead-of-logical',
+  '-Wno-psabi',
+)
 cuda_args = []
 architecture_names = false
 
@@ -42,7 +48,7 @@ libpace = shared_library(
   'pace',
   sources,
   include_directories: includes,
-  cpp_args: defines + float_args,
+  cpp_args: defines + host_args,
   cuda_args: defines + cuda_args,
   gnu_symbol_visibility: 'inlineshidden',
   dependencies: dependencies,

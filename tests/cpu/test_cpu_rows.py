@@ -12,6 +12,15 @@ def tables():
     return {name: pypace.fit(name) for name in ("exp", "reciprocal", "rsqrt")}
 
 
+@pytest.mark.parametrize("format_", ["float16", "bfloat16"])
+def test_a_hardware_exp_is_the_same_on_few_rows_and_on_many(tables, rng, dtype, format_):
+    exp = pypace.fit("exp", pieces=4, degree=1, dtype=format_, arithmetic="pace")
+    x = random_values(rng, (300, 500), dtype)
+    x[::3, ::7] = -np.inf
+    many, few = (pypace.softmax(v, exp=exp, reciprocal=tables["reciprocal"]) for v in (x, x[:20]))
+    assert_same_bits(many[:20], few)
+
+
 @pytest.mark.parametrize("width", [1, 2, 5, 16, 33, 63, 64, 65, 127, 200, 16384 + 7, 40000])
 def test_neighbours_and_layout_do_not_matter(tables, rng, dtype, width):
     x = random_values(rng, (133 if width < 1000 else 17, width), dtype)

@@ -33,7 +33,6 @@ class ReadyTable {
  public:
   ReadyTable(const pace_table& table, pace_dtype x_dtype, int64_t count);
 
-  const PlanRef<T>& plan() const { return plan_; }
   const CpuTable<T>& table() const { return table_; }
 
   // What the table calls a piece. The numbers are below numbers_used().
@@ -43,6 +42,10 @@ class ReadyTable {
   // Evaluates all kAnswerCount values of a 16-bit dtype.
   void write_answers(pace_dtype x_dtype, uint16_t* answers) const;
 
+  // Makes the table read its values at x of this 16-bit dtype from a list: the plan's if that has
+  // one, or a new one if it pays.
+  void use_answers(const pace_table& table, pace_dtype x_dtype, int64_t count);
+
  private:
   PlanRef<T> plan_for(const pace_table& table, pace_dtype x_dtype);
   void plant_tree();
@@ -50,6 +53,7 @@ class ReadyTable {
   void write_columns();
 
   Buffer<char> own_plan_;
+  Buffer<uint16_t> own_answers_;
   Buffer<Word<T>> words_;
   Buffer<T> tree_, origins_, columns_;
   PlanRef<T> plan_;

@@ -36,43 +36,19 @@ void for_each_run(const Elements& part, int64_t begin, int64_t end, Process proc
   }
 }
 
-template <class Process>
-void for_all_runs(const Geometry& geometry, Process process) {
+template <class T>
+void evaluate_in(const pace_table& table, const Geometry& geometry) {
+  const pace_dtype dtype = geometry.dtype();
+  ReadyTable<T> ready(table, dtype, geometry.count());
+  if (size_of(dtype) == 2 && table.derivative == 0)
+    ready.use_answers(table, dtype, geometry.count());
+  const auto evaluate = kernels<T>().evaluate;
   geometry.for_each_part([&](const Elements& part) {
     const int64_t count = part.space.count;
-    share_out(thread_count(count), count, kGrain,
-              [&](int, int64_t begin, int64_t end) { for_each_run(part, begin, end, process); });
+    share_out(thread_count(count), count, kGrain, [&](int, int64_t begin, int64_t end) {
+      for_each_run(part, begin, end, [&](const Run& run) { evaluate(ready.table(), run); });
+    });
   });
-}
-
-// Whether the table is so simple that evaluating it beats reading its answers.
-template <class T>
-bool beats_answers(const CpuTable<T>& table) {
-  return sizeof(T) == 4 && table.columns && table.leaves <= 16 && table.degree < 4 &&
-         table.switches.mode == Mode::kExtend && !table.switches.hardware;
-}
-
-template <class T>
-void evaluate_in(const pace_table& given, const Geometry& geometry) {
-  const pace_dtype dtype = geometry.dtype();
-  const ReadyTable<T> ready(given, dtype, geometry.count());
-  const CpuTable<T>& table = ready.table();
-  const uint16_t* answers = nullptr;
-  Buffer<uint16_t> own_answers;
-  // A derivative is not rounded before the gate.
-  if (size_of(dtype) == 2 && table.order == 0 && !beats_answers(table)) {
-    if (given.plan) {
-      answers = ready.plan().answers();
-    } else if (geometry.count() >= 4 * kAnswerCount) {
-      own_answers = Buffer<uint16_t>(kAnswerCount);
-      ready.write_answers(dtype, own_answers.data());
-      answers = own_answers.data();
-    }
-  }
-  const auto look_up = chosen_set().look_up;
-  const auto evaluate = kernels<T>().evaluate;
-  for_all_runs(geometry,
-               [&](const Run& run) { answers ? look_up(answers, run) : evaluate(table, run); });
 }
 
 // The elements are summed in float64, in shares that depend on the call alone, so the bits do not

@@ -31,6 +31,7 @@ struct CpuTable : ArrangedTable<T> {
   int leaves;        // a power of two
   const T* tree;     // may be null
   const T* columns;  // with a tree, perhaps: the origins, then each piece's first slot, and so on
+  const uint16_t* answers;  // null, or the value at every 16-bit x
 
   PACE_HD void find(const T (&key)[1], int (&piece)[1]) const {
     if (!tree) return ArrangedTable<T>::find(key, piece);
@@ -41,8 +42,7 @@ struct CpuTable : ArrangedTable<T> {
   }
 };
 
-template <class T>
-T evaluate_scalar(const CpuTable<T>& table, T x);
+double evaluate_scalar(const CpuTable<double>& table, double x);
 
 // Whole batches of contiguous elements, at any alignment.
 struct Run {
@@ -69,6 +69,20 @@ struct RowTask {
   const T *weight, *bias;  // null, or with a batch of padding on either side
 };
 
+// A hint: where the elements that come next begin, and their size. Any address will do.
+struct Upcoming {
+  const char *x, *out;
+  int size;
+};
+
+// x and out hold just the row. Either may be the buffer.
+template <class T>
+struct RowMemory {
+  const T* x;
+  T *buffer, *out;
+  Upcoming upcoming;
+};
+
 // A panel is kBatch rows side by side, so a batch for each column. Arrays of T that a kernel writes
 // have room for whole batches, unless it says otherwise.
 template <class T>
@@ -78,9 +92,8 @@ struct Kernels {
   void (*differentiate)(const CpuTable<T>& slope, const Run& run, Sums sums);
   void (*widen)(pace_dtype dtype, const char* source, int64_t count, T* values);
   void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);
-  // x and out hold just the row. Either may be the buffer.
-  void (*process_row)(const RowTask<T>& task, const T* x, T* buffer, T* out);
-  void (*process_panel)(const RowTask<T>& task, T* panel);
+  void (*process_rows)(const RowTask<T>& task, const RowMemory<T>* rows, int count);  // <= kBatch
+  void (*process_panel)(const RowTask<T>& task, T* panel, const Upcoming& upcoming);
   // Between kBatch rows, one after another, and a panel. Both need room for a Word more.
   void (*to_panel)(const T* rows, int64_t width, T* panel);
   void (*from_panel)(const T* panel, int64_t width, T* rows);
@@ -90,8 +103,6 @@ struct InstructionSet {
   const char* name;
   Kernels<float> for_float;
   Kernels<double> for_double;
-  // Evaluates 16-bit x from the table's kAnswerCount values.
-  void (*look_up)(const uint16_t* answers, const Run& run);
 };
 
 namespace isa {

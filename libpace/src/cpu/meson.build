@@ -30,7 +30,7 @@ foreach name, flags : instruction_sets
     'pace_' + name,
     'simd/kernels.cpp',
     include_directories: includes,
-    cpp_args: float_args + loop_args + flags + ['-DPACE_ISA=' + name],
+    cpp_args: host_args + loop_args + flags + ['-DPACE_ISA=' + name],
     gnu_symbol_visibility: 'hidden',
   )
 endforeach

@@ -120,6 +120,7 @@ ReadyTable<T>::ReadyTable(const pace_table& table, pace_dtype x_dtype, int64_t c
              plan_.format,
              plan_.layout.thresholds,
              nullptr,
+             nullptr,
              nullptr} {
   const int leaves = table_.leaves;
   if (leaves <= kernels<T>().most_in_tree && count >= 2 * kBatch + 8 * leaves) plant_tree();
@@ -132,6 +133,17 @@ void ReadyTable<T>::write_answers(pace_dtype x_dtype, uint16_t* answers) const {
   for (int bits = 0; bits < kAnswerCount; ++bits) answers[bits] = uint16_t(bits);
   char* all = reinterpret_cast<char*>(answers);
   kernels<T>().evaluate(table_, {x_dtype, kAnswerCount, all, nullptr, all});
+}
+
+template <class T>
+void ReadyTable<T>::use_answers(const pace_table& table, pace_dtype x_dtype, int64_t count) {
+  if (table.plan && table.plan_dtype == x_dtype) {
+    table_.answers = plan_.answers();
+  } else if (count >= (table_.format == x_dtype ? 2 : 8) * kAnswerCount) {
+    own_answers_ = Buffer<uint16_t>(kAnswerCount);
+    write_answers(x_dtype, own_answers_.data());
+    table_.answers = own_answers_.data();
+  }
 }
 
 template class ReadyTable<float>;

@@ -7,6 +7,9 @@
 namespace pace::cpu {
 namespace {
 
+constexpr int kMostRows = 16;                     // that a kernel takes together, outside a panel
+constexpr int kLanesPerRow = kBatch / kMostRows;  // of the batch that holds the rows' totals
+
 // Converts `count` elements that are `step` bytes apart.
 template <class T>
 void load_line(pace_dtype dtype, const char* source, int64_t step, int64_t count, T* values) {
@@ -69,24 +72,26 @@ class Rows {
     const bool interleaved = is_interleaved(x_) || is_interleaved(out_);
     in_panels_ = starts.space.count >= kFewestRows &&
                  (width_ < kShortRow || (interleaved && width_ <= kLongestRow));
+    constexpr int64_t kCachedCount = 8192 / sizeof(T);
+    at_once_ = in_panels_ ? kBatch : int(clamp<int64_t>(kCachedCount / width_, 1, kMostRows));
   }
 
-  int64_t rows_at_once() const { return in_panels_ ? kBatch : 1; }
+  int rows_at_once() const { return at_once_; }
 
-  // A panel and as much again to transpose it in, or a row.
+  // A panel and as much again to transpose it in, or a buffer for each row.
   int64_t scratch_count() const {
-    return in_panels_ ? 2 * panel_count() : round_up<int64_t>(width_, kBatch);
+    return in_panels_ ? 2 * panel_count() : at_once_ * round_up<int64_t>(width_, kBatch);
   }
 
   void process(int64_t begin, int64_t end, T* scratch) const {
-    for (int64_t first = begin; first < end; first += rows_at_once()) {
+    for (int64_t first = begin; first < end; first += at_once_) {
+      const int count = int(smaller<int64_t>(at_once_, end - first));
       if (!in_panels_) {
-        process_row(first, scratch);
+        process_rows(first, count, scratch);
         continue;
       }
-      const int count = int(smaller<int64_t>(kBatch, end - first));
       load_panel(first, count, scratch, scratch + panel_count());
-      kernels_.process_panel(task_, scratch);
+      kernels_.process_panel(task_, scratch, after(address(x_, first), address(out_, first)));
       store_panel(first, count, scratch, scratch + panel_count());
     }
   }
@@ -119,12 +124,35 @@ class Rows {
     return usable && uintptr_t(row) % sizeof(T) == 0 ? reinterpret_cast<T*>(row) : nullptr;
   }
 
-  void process_row(int64_t row, T* buffer) const {
-    char *x = address(x_, row), *out = address(out_, row);
-    T *source = in_place(x_, x), *target = in_place(out_, out);
-    if (!source) load_line(starts_.dtype, x, x_.step, width_, buffer);
-    kernels_.process_row(task_, source ? source : buffer, buffer, target ? target : buffer);
-    if (!target) store_line(starts_.dtype, buffer, width_, out, out_.step);
+  // Guesses where the next turn's counterpart of this row is.
+  Upcoming after(const char* x, const char* out) const {
+    const auto next = [&](const Side& side, const char* row) {
+      return reinterpret_cast<const char*>(uintptr_t(row) + at_once_ * side.starts.strides[0]);
+    };
+    if (x_.step != size_ || out_.step != size_) return {x, out, 0};
+    return {next(x_, x), next(out_, out), size_};
+  }
+
+  void process_rows(int64_t first, int count, T* buffer) const {
+    RowMemory<T> rows[kMostRows] = {};
+    char* outs[kMostRows];
+    for (int r = 0; r < count; ++r, buffer += round_up<int64_t>(width_, kBatch)) {
+      char *x = address(x_, first + r), *out = outs[r] = address(out_, first + r);
+      T *source = in_place(x_, x), *target = in_place(out_, out);
+      if (!source) load_line(starts_.dtype, x, x_.step, width_, buffer);
+      rows[r] = {source ? source : buffer, buffer, target ? target : buffer, after(x, out)};
+    }
+    kernels_.process_rows(task_, rows, count);
+    for (int r = 0; r < count; ++r) {
+      if (rows[r].out != rows[r].buffer) continue;
+      store_line(starts_.dtype, rows[r].out, width_, outs[r], out_.step);
+    }
+  }
+
+  // Columns are too far apart for the CPU to foresee the next.
+  void prefetch_column(const char* start, int64_t column, int64_t step) const {
+    const char* ahead = start + smaller(column + 8, width_ - 1) * step;
+    for (int at = 0; at < kBatch * size_; at += 64) __builtin_prefetch(ahead + at);
   }
 
   void load_panel(int64_t first, int count, T* panel, T* rows) const {
@@ -139,6 +167,7 @@ class Rows {
       alignas(64) char staged[kBatch * sizeof(T)];
       for (int64_t c = 0; c < width_; ++c) {
         if (!adjacent) gather(starts_, starts_.x, first, count, staged, c * x_.step);
+        if (adjacent) prefetch_column(start.address, c, x_.step);
         const char* column = adjacent ? start.address + c * x_.step : staged;
         kernels_.widen(dtype, column, count, panel + c * kBatch);
       }
@@ -161,6 +190,7 @@ class Rows {
       const bool adjacent = starts_.out.strides[0] == size_ && start.left_in_row >= count;
       alignas(64) char staged[kBatch * sizeof(T)];
       for (int64_t c = 0; c < width_; ++c) {
+        if (adjacent) prefetch_column(start.address, c, out_.step);
         char* column = adjacent ? start.address + c * out_.step : staged;
         kernels_.narrow(dtype, panel + c * kBatch, count, column);
         if (!adjacent) scatter(starts_, first, count, staged, c * out_.step);
@@ -175,6 +205,7 @@ class Rows {
   int size_;
   Side x_, out_;
   bool in_panels_;
+  int at_once_;
 };
 
 template <class T>
@@ -182,7 +213,7 @@ void process_rows(const RowTask<T>& task, const Geometry& geometry, const Line& 
   geometry.for_each_part([&](const Elements& starts) {
     const Rows<T> rows(task, starts, line);
     const int64_t count = starts.space.count;
-    const int64_t grain = round_up(ceil_div(kGrain, line.width), rows.rows_at_once());
+    const int64_t grain = round_up<int64_t>(ceil_div(kGrain, line.width), rows.rows_at_once());
     const int threads =
         int(smaller<int64_t>(thread_count(count * line.width), ceil_div(count, grain)));
     const Buffer<T> scratch(threads * rows.scratch_count());
@@ -199,8 +230,11 @@ void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry
   const pace_dtype dtype = softmax_dtype(exp, reciprocal, geometry.dtype());
   with_arithmetic(dtype, dtype, [&](auto zero) {
     using T = decltype(zero);
-    const ReadyTable<T> ready_exp(exp, dtype, geometry.count() * line.width);
-    const ReadyTable<T> ready(reciprocal, dtype, geometry.count());
+    const int64_t count = geometry.count() * line.width;
+    ReadyTable<T> ready_exp(exp, dtype, count);
+    const pace_dtype format = ready_exp.table().format;
+    if (size_of(format) == 2) ready_exp.use_answers(exp, format, count);
+    const ReadyTable<T> ready(reciprocal, dtype, geometry.count() * kLanesPerRow);
     process_rows<T>({line.width, &ready_exp.table(), &ready.table(), {}, nullptr, nullptr},
                     geometry, line);
   });
@@ -210,7 +244,7 @@ void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geomet
                const Line& line) {
   with_arithmetic(rsqrt.coeffs_dtype, geometry.dtype(), [&](auto zero) {
     using T = decltype(zero);
-    const ReadyTable<T> ready(rsqrt, kDtypeOf<T>, geometry.count());
+    const ReadyTable<T> ready(rsqrt, kDtypeOf<T>, geometry.count() * kLanesPerRow);
     const PaddedColumns<T> weight(norm.weight, line.width), bias(norm.bias, line.width);
     process_rows<T>({line.width, nullptr, &ready.table(), norm, weight.data(), bias.data()},
                     geometry, line);

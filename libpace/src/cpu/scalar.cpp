@@ -32,12 +32,6 @@ void evaluate_unprepared(const pace_table& table, const Geometry& geometry, bool
   });
 }
 
-template <class T>
-T evaluate_scalar(const CpuTable<T>& table, T x) {
-  return evaluate_one(table, x);
-}
-
-template float evaluate_scalar(const CpuTable<float>&, float);
-template double evaluate_scalar(const CpuTable<double>&, double);
+double evaluate_scalar(const CpuTable<double>& table, double x) { return evaluate_one(table, x); }
 
 }  // namespace pace::cpu

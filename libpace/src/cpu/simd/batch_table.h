@@ -169,12 +169,14 @@ struct SmallTable {
   }
 };
 
-// Calls visit(a SmallTable) if there is one for this table, and says whether there is.
-template <class T, class Visit>
+// Calls visit(a SmallTable) if one of at most kMost vectors suits this table, and says if it did.
+template <int kMost, int kVectors = 1, class T, class Visit>
 PACE_INLINE bool with_small_table(const CpuTable<T>& table, Visit visit) {
-  if constexpr (kColumnVectors >= 2) {
-    if (!table.columns || table.switches.hardware || table.leaves > 2 * kLanes<T>) return false;
-    table.leaves <= kLanes<T> ? visit(SmallTable<T, 1>(table)) : visit(SmallTable<T, 2>(table));
+  if constexpr (kVectors <= smaller(kMost, kColumnVectors)) {
+    if (!table.columns || table.switches.hardware) return false;
+    if (table.leaves > kVectors * kLanes<T>)
+      return with_small_table<kMost, 2 * kVectors>(table, visit);
+    visit(SmallTable<T, kVectors>(table));
     return true;
   }
   return false;

@@ -6,6 +6,16 @@
 namespace pace::cpu {
 namespace {
 
+constexpr int kAhead = 2048;  // bytes: how far a stream is read ahead
+
+// Asks early for a batch's memory, as waiting for it would stall every stage. Any address will do.
+template <class T, int kCount = kBatch>
+PACE_INLINE void prefetch(const void* batch, int64_t offset) {
+  PACE_EACH_UNROLLED(line, int(kCount * sizeof(T) / 64)) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(batch) + offset + 64 * line));
+  }
+}
+
 template <class T, int kCount = kBatch>
 PACE_INLINE void copy_batch(const void* source, void* target) {
   PACE_EACH_UNROLLED(v, kCount / kLanes<T>) {

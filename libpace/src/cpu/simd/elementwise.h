@@ -15,27 +15,34 @@ PACE_STAGE void evaluate_in_format(BatchTable<float> table, const Batch<float>& 
   pace::evaluate_narrow(table, x, y);
 }
 
-// The core finds these two in place of its own, which keeps them out of line.
-PACE_INLINE void evaluate_narrow(const BatchTable<float>& table, const Batch<float>& x,
-                                 Batch<float>& y) {
+PACE_INLINE void compute_narrow(const BatchTable<float>& table, const Batch<float>& x,
+                                Batch<float>& y) {
   if (table.format == PACE_FLOAT16) return evaluate_in_format<PACE_FLOAT16>(table, x, y);
   evaluate_in_format<PACE_BFLOAT16>(table, x, y);
 }
 
 // Only a row operation that mixes the hardware's tables with float64 comes here.
-PACE_INLINE void evaluate_narrow(const BatchTable<double>& table, const Batch<double>& x,
-                                 Batch<double>& y) {
+PACE_INLINE void compute_narrow(const BatchTable<double>& table, const Batch<double>& x,
+                                Batch<double>& y) {
   CpuTable<double> scalar = *table.source;
   scalar.switches = table.switches;
   PACE_EACH(e, kBatch) y[e] = evaluate_scalar(scalar, x[e]);
 }
 
-// Asks early for the memory that a batch will need: waiting for it would stall every stage.
-template <class T>
-PACE_INLINE void prefetch(const void* batch, int count = kBatch) {
-  PACE_EACH_UNROLLED(line, int(count * sizeof(T) / 64)) {
-    __builtin_prefetch(static_cast<const char*>(batch) + 2048 + 64 * line);
+PACE_STAGE void look_up(const uint16_t* answers, const char* x, char* y) {
+  _Pragma("GCC unroll 8") PACE_EACH(e, kBatch) {
+    store_as(y + 2 * e, answers[load_as<uint16_t>(x + 2 * e)]);
   }
+}
+
+// The core finds this in place of its own, which keeps the slow arithmetic out of line.
+template <class T>
+PACE_STAGE void evaluate_narrow(const BatchTable<T>& table, const Batch<T>& x, Batch<T>& y) {
+  if (!table.source->answers) return compute_narrow(table, x, y);
+  alignas(kVectorBytes) char rounded[2 * kBatch];
+  store_narrower(table.format, x, rounded);
+  look_up(table.source->answers, rounded, rounded);
+  load_narrower(table.format, rounded, y);
 }
 
 // The polynomials alone, for any table. t and y may be the same.
@@ -45,8 +52,8 @@ PACE_STAGE void evaluate_any_pieces(const CpuTable<T>& source, const char* t, ch
   table.switches.mode = Mode::kExtend;
   table.format = kDtypeOf<T>;
   alignas(kVectorBytes) Batch<T> arguments, values;
-  prefetch<T>(t);
-  prefetch<T>(y);
+  prefetch<T>(t, kAhead);
+  prefetch<T>(y, kAhead);
   copy_batch<T>(t, arguments);
   evaluate(table, arguments, values);
   copy_batch<T>(values, y);
@@ -99,9 +106,8 @@ PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments,
   const char* t = static_cast<const char*>(arguments);
   char* y = static_cast<char*>(values);
   const int64_t bytes = count * sizeof(T);
-  if (with_small_table(table,
-                       [&](auto small) { evaluate_small_pieces(small, table, t, bytes, y); }))
-    return;
+  const auto small = [&](auto held) { evaluate_small_pieces(held, table, t, bytes, y); };
+  if (with_small_table<4>(table, small)) return;
   for (int64_t at = 0; at < bytes; at += sizeof(Batch<T>))
     evaluate_any_pieces(table, t + at, y + at);
 }
@@ -128,10 +134,9 @@ PACE_STAGE void evaluate_batches(const CpuTable<T>& source, const T* __restrict 
 }
 
 // The gate, on values that have been rounded to a 16-bit dtype already.
-PACE_STAGE void gate_rounded(pace_dtype dtype, const Batch<uint16_t>& rounded, const char* gate,
-                             char* out) {
+PACE_STAGE void gate_rounded(pace_dtype dtype, const char* rounded, const char* gate, char* out) {
   alignas(kVectorBytes) Batch<float> y, factor;
-  load_narrower(dtype, reinterpret_cast<const char*>(rounded), y);
+  load_narrower(dtype, rounded, y);
   load_narrower(dtype, gate, factor);
   apply_gate(PACE_FLOAT32, 0, factor, y);
   store_narrower(dtype, y, out);
@@ -141,22 +146,31 @@ template <class T>
 PACE_INLINE void gate_and_store(const Run& run, int order, int64_t at, Batch<T>& y) {
   const pace_dtype dtype = run.dtype;
   if (run.gate && size_of(dtype) == 2 && order == 0) {
-    alignas(kVectorBytes) Batch<uint16_t> rounded;
-    store_narrower(dtype, y, reinterpret_cast<char*>(rounded));
+    alignas(kVectorBytes) char rounded[2 * kBatch];
+    store_narrower(dtype, y, rounded);
     return gate_rounded(dtype, rounded, run.gate + at, run.out + at);
   }
   if (run.gate) {
     alignas(kVectorBytes) Batch<T> gate;
-    prefetch<T>(run.gate + at);
+    prefetch<T>(run.gate + at, kAhead);
     load_batch(dtype, run.gate + at, gate);
     apply_gate(dtype == PACE_FLOAT32 ? PACE_FLOAT32 : kDtypeOf<T>, order, gate, y);
   }
-  prefetch<T>(run.out + at);
+  prefetch<T>(run.out + at, kAhead);
   store_batch(dtype, y, run.out + at);
+}
+
+void look_up_run(const uint16_t* answers, const Run& run) {
+  for (int64_t at = 0; at < 2 * run.count; at += 2 * kBatch) {
+    alignas(kVectorBytes) char rounded[2 * kBatch];
+    look_up(answers, run.x + at, run.gate ? rounded : run.out + at);
+    if (run.gate) gate_rounded(run.dtype, rounded, run.gate + at, run.out + at);
+  }
 }
 
 template <class T>
 void evaluate_run(const CpuTable<T>& table, const Run& run) {
+  if (table.answers) return look_up_run(table.answers, run);
   const int64_t padded = round_up<int64_t>(run.count, kBatch);
   if (run.dtype == kDtypeOf<T> && table.switches.mode == Mode::kExtend && !run.gate) {
     return evaluate_pieces(table, run.x, padded, run.out);
@@ -167,25 +181,13 @@ void evaluate_run(const CpuTable<T>& table, const Run& run) {
     const int count = int(smaller<int64_t>(kChunk, padded - first));
     alignas(kVectorBytes) T x[kChunk], y[kChunk];
     for (int e = 0; e < count; e += kBatch) {
-      prefetch<T>(run.x + (first + e) * size);
+      prefetch<T>(run.x + (first + e) * size, kAhead);
       load_batch(run.dtype, run.x + (first + e) * size, batch_at(x + e));
     }
     evaluate_batches(table, x, count, y);
     for (int e = 0; e < count; e += kBatch) {
       gate_and_store(run, table.order, (first + e) * size, batch_at(y + e));
     }
-  }
-}
-
-void look_up(const uint16_t* answers, const Run& run) {
-  for (int64_t at = 0; at < run.count * 2; at += kBatch * 2) {
-    alignas(kVectorBytes) Batch<uint16_t> rounded;
-    char* target = run.gate ? reinterpret_cast<char*>(rounded) : run.out + at;
-    const char* x = run.x + at;
-    _Pragma("GCC unroll 8") PACE_EACH(e, kBatch) {
-      store_as(target + 2 * e, answers[load_as<uint16_t>(x + 2 * e)]);
-    }
-    if (run.gate) gate_rounded(run.dtype, rounded, run.gate + at, run.out + at);
   }
 }
 
@@ -211,9 +213,9 @@ void differentiate_run(const CpuTable<T>& slope, const Run& run, Sums sums) {
   for (int64_t first = 0; first < run.count; first += kBatch) {
     const int count = int(smaller<int64_t>(kBatch, run.count - first));
     alignas(kVectorBytes) Batch<T> x, g, grad_x;
-    prefetch<T>(run.x + first * size);
-    prefetch<T>(run.gate + first * size);
-    if (run.out) prefetch<T>(run.out + first * size);
+    prefetch<T>(run.x + first * size, kAhead);
+    prefetch<T>(run.gate + first * size, kAhead);
+    if (run.out) prefetch<T>(run.out + first * size, kAhead);
     load_batch(run.dtype, run.x + first * size, x);
     load_batch(run.dtype, run.gate + first * size, g);
     const auto add = [&](int index, const Batch<int>& piece, const Slots<T, kBatch>& terms) {

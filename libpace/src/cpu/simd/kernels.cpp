@@ -10,11 +10,11 @@ static constexpr Kernels<T> kKernels{kTreeVectors * kLanes<T>,
                                      differentiate_run<T>,
                                      widen<T>,
                                      narrow<T>,
-                                     process_row<T>,
+                                     process_rows<T>,
                                      process_panel<T>,
                                      to_panel<T>,
                                      from_panel<T>};
 
-const InstructionSet isa::PACE_ISA{kIsaName, kKernels<float>, kKernels<double>, look_up};
+const InstructionSet isa::PACE_ISA{kIsaName, kKernels<float>, kKernels<double>};
 
 }  // namespace pace::cpu

@@ -19,13 +19,19 @@ PACE_STAGE auto fold_columns(const Row& row, const Op& op, int64_t begin, int64_
   return Op::merge(fold_columns(row, op, begin, middle), fold_columns(row, op, middle, end));
 }
 
+template <class T, int N = kBatch>
+PACE_INLINE void prefetch(const Upcoming& upcoming, int64_t first) {
+  prefetch<T, N>(upcoming.x, first * upcoming.size);
+  prefetch<T, N>(upcoming.out, first * upcoming.size);
+}
+
 // Whole batches of softmax's input, and where their weights go, which may be the same place.
 template <class T>
 struct Stretch {
   const T* values;
   T* weights;
   int64_t count;
-  const T *next_read, *next_written;  // as much memory that will be needed soon
+  Upcoming upcoming;
 };
 
 template <int N, class T, class Table>
@@ -33,10 +39,7 @@ PACE_INLINE void weigh_with(const Table& table, const Batch<T>& greatest, Stretc
   const SoftmaxExp<Table, T> exp(table);
   for (int64_t first = 0; first < stretch.count; first += N) {
     alignas(kVectorBytes) T values[N];
-    PACE_EACH_UNROLLED(line, int(N * sizeof(T) / 64)) {
-      __builtin_prefetch(stretch.next_read + first + line * 64 / sizeof(T), 0, 2);
-      __builtin_prefetch(stretch.next_written + first + line * 64 / sizeof(T), 0, 2);
-    }
+    prefetch<T, N>(stretch.upcoming, first);
     PACE_EACH(e, N) values[e] = stretch.values[first + e] - greatest[first % kBatch + e];
     exp(T(0), values);
     copy_batch<T, N>(values, stretch.weights + first);
@@ -54,21 +57,13 @@ PACE_STAGE void weigh_small(Table table, const Batch<T>& greatest, const Stretch
 template <class T>
 PACE_STAGE void weigh(const CpuTable<T>& exp, const Batch<T>& greatest, const Stretch<T>& stretch) {
   const auto small = [&](auto table) { weigh_small(table, greatest, stretch); };
-  if (exp.switches.mode == Mode::kExp && with_small_table(exp, small)) return;
+  if (exp.switches.mode == Mode::kExp && with_small_table<2>(exp, small)) return;
   weigh_with<kBatch>(BatchTable<T>(exp), greatest, stretch);
 }
 
 template <class T>
 PACE_INLINE T unit_of(const CpuTable<T>& exp) {
   return SoftmaxExp<BatchTable<T>, T>(BatchTable<T>(exp)).unit();
-}
-
-template <class T>
-PACE_STAGE T evaluate_total(const CpuTable<T>& table, T total) {
-  if (table.format != kDtypeOf<T>) return evaluate_scalar(table, total);
-  CpuTable<T> wide = table;
-  wide.format = kDtypeOf<T>;
-  return evaluate_one(wide, total);
 }
 
 // Merges the second half of the totals into the first, until one is left.
@@ -89,8 +84,13 @@ template <class T>
 class OneRow {
  public:
   // The row's last kBatch columns are kept in the buffer, after the whole batches.
-  PACE_INLINE OneRow(const RowTask<T>& task, const T* x, T* buffer, T* out)
-      : task_(task), whole_(task.width / kBatch * kBatch), values_(x), buffer_(buffer), out_(out) {
+  PACE_INLINE OneRow(const RowTask<T>& task, const RowMemory<T>& memory)
+      : task_(task),
+        memory_(memory),
+        whole_(task.width / kBatch * kBatch),
+        values_(memory.x),
+        buffer_(memory.buffer) {
+    const T* x = memory.x;
     first_ = x[0];
     if (whole_ == task.width) return;
     alignas(kVectorBytes) Batch<T> last = {};
@@ -99,7 +99,7 @@ class OneRow {
     } else {
       memcpy(last + kBatch - task.width, x, task.width * sizeof(T));
     }
-    copy_batch<T>(last, buffer + whole_);
+    copy_batch<T>(last, buffer_ + whole_);
   }
 
   T first() const { return first_; }
@@ -127,10 +127,9 @@ class OneRow {
 
   template <class Map>
   PACE_INLINE OneRow& mapped(Map map) {
-    Stretch<T> whole{values_, buffer_, whole_, values_ + task_.width, out_};
-    map(whole);
-    Stretch<T> last{buffer_ + whole_, buffer_ + whole_, kBatch, whole.next_read + whole_,
-                    out_ + whole_};
+    Stretch<T> whole{values_, buffer_, whole_, memory_.upcoming};
+    Stretch<T> last{buffer_ + whole_, buffer_ + whole_, kBatch, memory_.upcoming};
+    if (whole_ > 0) map(whole);
     if (whole_ < task_.width) map(last);
     values_ = buffer_;
     return *this;
@@ -140,37 +139,48 @@ class OneRow {
   PACE_INLINE void write(Finish finish, const Norm* norm) {
     const T *weight = norm ? task_.weight : nullptr, *bias = norm ? task_.bias : nullptr;
     const int64_t width = task_.width;
+    T* const out = memory_.out;
     for (int64_t done = 0; done < width; done += kBatch) {
       const T* values = (done < whole_ ? values_ : buffer_) + done;
       const int64_t column = smaller(done, width - kBatch);
       alignas(kVectorBytes) Batch<T> y;
-      if (norm) PACE_EACH_UNROLLED(line, int(sizeof y / 64)) {
-          __builtin_prefetch(values_ + width + done + line * 64 / sizeof(T), 0, 2);
-        }
+      if (norm) prefetch<T>(memory_.upcoming, done);
       PACE_EACH(e, kBatch) y[e] = finish(values[e]);
       if (weight) PACE_EACH(e, kBatch) y[e] *= weight[column + e];
       if (bias) PACE_EACH(e, kBatch) y[e] += bias[column + e];
       if (column >= 0) {
-        copy_batch<T>(y, out_ + column);
+        copy_batch<T>(y, out + column);
       } else {
         copy_batch<T>(y, buffer_);
-        memmove(out_, buffer_ - column, width * sizeof(T));
+        memmove(out, buffer_ - column, width * sizeof(T));
       }
     }
   }
 
  private:
   const RowTask<T>& task_;
+  const RowMemory<T>& memory_;
   int64_t whole_;  // the columns in whole batches
   const T* values_;
-  T *buffer_, *out_;
+  T* buffer_;
   T first_;
 };
 
+// The rows' totals go through their table as one batch. So where a row needs its scale, it begins
+// the next row; the last one evaluates them all, and the rows finish in reverse.
 template <class T>
-void process_row(const RowTask<T>& task, const T* x, T* buffer, T* out) {
-  OneRow<T> row(task, x, buffer, out);
-  const auto scale = [&](T total) { return evaluate_total(*task.scale, total); };
+PACE_STAGE void process_from(int index, const RowTask<T>& task, const RowMemory<T>* rows, int count,
+                             Batch<T>& totals, Batch<T>& scales) {
+  OneRow<T> row(task, rows[index]);
+  const auto scale = [&](T total) {
+    totals[index] = total;
+    if (index + 1 < count) {
+      process_from(index + 1, task, rows, count, totals, scales);
+    } else {
+      evaluate_batches(*task.scale, totals, kBatch, scales);
+    }
+    return scales[index];
+  };
   if (!task.exp) return normalize_row(row, 1 / T(task.width), task.norm, scale);
   const auto exp = [&](T greatest, const Stretch<T>& stretch) {
     alignas(kVectorBytes) Batch<T> each;
@@ -178,6 +188,13 @@ void process_row(const RowTask<T>& task, const T* x, T* buffer, T* out) {
     weigh(*task.exp, each, stretch);
   };
   softmax_row<T>(row, exp, unit_of(*task.exp), scale);
+}
+
+template <class T>
+void process_rows(const RowTask<T>& task, const RowMemory<T>* rows, int count) {
+  alignas(kVectorBytes) Batch<T> totals, scales;
+  PACE_EACH(e, kBatch) totals[e] = 1;
+  process_from(0, task, rows, count, totals, scales);
 }
 
 // A number for each row of a panel, with the arithmetic that the core does on one row's number.
@@ -218,8 +235,8 @@ struct alignas(kVectorBytes) Abreast {
 template <class T>
 class Panel {
  public:
-  Panel(const RowTask<T>& task, T* values)
-      : task_(task), columns_(reinterpret_cast<Abreast<T>*>(values)) {}
+  Panel(const RowTask<T>& task, T* values, const Upcoming& upcoming)
+      : task_(task), upcoming_(upcoming), columns_(reinterpret_cast<Abreast<T>*>(values)) {}
 
   Abreast<T> first() const { return columns_[0]; }
 
@@ -228,26 +245,31 @@ class Panel {
     return fold_columns(*this, op, 0, task_.width);
   }
 
-  // Merges the totals that are a step apart, starting `back` from the last, and skips empty ones.
+  // The totals are counted from the last, so that the empty ones can be left out.
   template <class Op>
-  PACE_STAGE Abreast<T> fold_span(const Op& op, int64_t begin, int64_t end, int back = 0,
-                                  int step = 1) const {
-    if (step < kBatch && back + step < end - begin) {
-      return Op::merge(fold_span(op, begin, end, back + step, 2 * step),
-                       fold_span(op, begin, end, back, 2 * step));
+  PACE_INLINE Abreast<T> fold_span(const Op op, int64_t begin, int64_t end) const {
+    const int64_t whole = end / kBatch * kBatch;
+    int used = int(smaller<int64_t>(end - begin, kBatch));
+    Abreast<T> totals[kBatch];
+    for (int back = 0; back < used; ++back) {
+      Abreast<T> total = Op::kIdentity;
+      for (int64_t column = begin + kBatch - 1 - back; column < whole; column += kBatch) {
+        total = op.add(total, columns_[column]);
+      }
+      totals[back] = end - back > whole ? op.add(total, columns_[end - 1 - back]) : total;
     }
-    const int64_t whole = end / kBatch * kBatch, last = end - 1 - back;
-    Abreast<T> total = Op::kIdentity;
-    for (int64_t column = begin + kBatch - 1 - back; column < whole; column += kBatch) {
-      total = op.add(total, columns_[column]);
+    for (int half = kBatch / 2; half > 0; half /= 2) {
+      for (; used > half; --used) {
+        totals[used - 1 - half] = Op::merge(totals[used - 1], totals[used - 1 - half]);
+      }
     }
-    return last < whole ? total : op.add(total, columns_[last]);
+    return totals[0];
   }
 
   template <class Map>
   Panel& mapped(Map map) {
     T* values = columns_->row;
-    Stretch<T> all{values, values, task_.width * kBatch, values, values};
+    Stretch<T> all{values, values, task_.width * kBatch, upcoming_};
     map(all);
     return *this;
   }
@@ -255,6 +277,7 @@ class Panel {
   template <class Finish>
   PACE_INLINE void write(Finish finish, const Norm* norm) {
     for (int64_t column = 0; column < task_.width; ++column) {
+      if (norm) prefetch<T>(upcoming_, column * kBatch);
       Abreast<T> y = finish(columns_[column]);
       if (norm && task_.weight) y = y * task_.weight[column];
       if (norm && task_.bias) y = y + task_.bias[column];
@@ -264,12 +287,13 @@ class Panel {
 
  private:
   const RowTask<T>& task_;
+  Upcoming upcoming_;
   Abreast<T>* columns_;
 };
 
 template <class T>
-void process_panel(const RowTask<T>& task, T* values) {
-  Panel<T> panel(task, values);
+void process_panel(const RowTask<T>& task, T* values, const Upcoming& upcoming) {
+  Panel<T> panel(task, values, upcoming);
   const auto scale = [&](const Abreast<T>& total) {
     Abreast<T> result;
     evaluate_batches(*task.scale, total.row, kBatch, result.row);

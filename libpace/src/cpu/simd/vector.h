@@ -68,19 +68,23 @@ PACE_INLINE void store_indices(int* target, Indices<T> indices) {
   store_as(target, __builtin_convertvector(indices, Ints));
 }
 
-// The lanes of `low` and then `high` that the indices name, modulo their number.
+// The lanes that the indices name, modulo their number.
 template <class T>
-PACE_INLINE Vector<T> permute(Vector<T> low, Vector<T> high, Indices<T> at) {
-#if !defined(__clang__)
-  return __builtin_shuffle(low, high, at);
-#elif defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) return _mm512_permutex2var_ps(low, __m512i(at), high);
-  if constexpr (sizeof(T) == 8) return _mm512_permutex2var_pd(low, __m512i(at), high);
+PACE_INLINE Vector<T> permute(Vector<T> values, Indices<T> at) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_permutexvar_ps(0xffff, __m512i(at), values);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_permutexvar_pd(0xff, __m512i(at), values);
+#elif defined(__AVX2__)
+  // A double is moved as two floats.
+  if constexpr (sizeof(T) == 8)
+    at = Indices<T>(_mm256_shuffle_epi32(__m256i(at + at), 0xa0)) | 1l << 32;
+  return Vector<T>(_mm256_permutevar8x32_ps(__m256(values), __m256i(at)));
+#elif !defined(__clang__)
+  return __builtin_shuffle(values, at);
 #else
-  Vector<T> from_low, from_high;
-  const Indices<T> lane = at & (kLanes<T> - 1);
-  PACE_EACH_UNROLLED(i, kLanes<T>) from_low[i] = low[lane[i]], from_high[i] = high[lane[i]];
-  return (at & kLanes<T>) != 0 ? from_high : from_low;
+  Vector<T> picked;
+  PACE_EACH(i, kLanes<T>) picked[i] = values[at[i] & (kLanes<T> - 1)];
+  return picked;
 #endif
 }
 
@@ -100,8 +104,15 @@ PACE_INLINE bool any_lane(Mask mask) {
 template <int kVectors, class T>
 PACE_INLINE Vector<T> pick(const T* values, Indices<T> at) {
   constexpr int kHalf = kVectors / 2 * kLanes<T>;
-  if constexpr (kVectors <= 2) {
-    return permute<T>(load_as<Vector<T>>(values), load_as<Vector<T>>(values + kHalf), at);
+#ifdef __AVX512F__
+  if constexpr (kVectors == 2) {
+    const auto low = load_as<Vector<T>>(values), high = load_as<Vector<T>>(values + kHalf);
+    if constexpr (sizeof(T) == 4) return _mm512_permutex2var_ps(low, __m512i(at), high);
+    if constexpr (sizeof(T) == 8) return _mm512_permutex2var_pd(low, __m512i(at), high);
+  }
+#endif
+  if constexpr (kVectors == 1) {
+    return permute<T>(load_as<Vector<T>>(values), at);
   } else {
     const Vector<T> low = pick<kVectors / 2>(values, at);
     const Vector<T> high = pick<kVectors / 2>(values + kHalf, at);
@@ -128,9 +139,13 @@ PACE_INLINE Vector<T> load_words(Address address) {
 template <class T, int kHalf, int... kLane>
 PACE_INLINE Vector<T> interleave(Vector<T> a, Vector<T> b, std::integer_sequence<int, kLane...>) {
   constexpr int kSlots = Word<T>::kSlots;
-  return permute<T>(a, b,
-                    Indices<T>{(kLane / kSlots * kSlots + kHalf * kSlots / 2 + kLane % kSlots / 2 +
-                                kLane % 2 * kLanes<T>)...});
+  constexpr int kFrom[] = {
+      (kLane / kSlots * kSlots + (kHalf * kSlots + kLane % kSlots) / 2 + kLane % 2 * kLanes<T>)...};
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kFrom[kLane]...);
+#else
+  return __builtin_shuffle(a, b, Indices<T>{kFrom[kLane]...});
+#endif
 }
 
 // Transposes each square that is made of one word from every vector.
