@@ -135,7 +135,7 @@ def test_weights_of_another_dtype(backend, dtype, vector_dtype, rng):
         {"pieces": 31},
         {"pieces": 200},
         {"degree": 5},
-        {"pieces": None, "partition": (-0.35, -0.3, 0, 0.001, 0.002, 0.3, 0.35)},
+        {"pieces": None, "partition": (-np.log(2) / 2, -0.3, 0, 0.001, 0.002, 0.3, np.log(2) / 2)},
     ],
     ids=str,
 )

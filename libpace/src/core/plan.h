@@ -39,7 +39,7 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   layout.pieces = pieces;
   layout.degree = table.degree;
   // More buckets save probes, but a large index crowds the coefficients out of shared memory.
-  layout.buckets = larger(clamp(8 * pieces, 32, 8192), 2 * pieces);
+  layout.buckets = larger(smaller(32 * pieces, clamp(8 * pieces, 4096, 8192)), 2 * pieces);
   if (has_lane_entries<T>(table.pieces, table.degree))
     layout.buckets = smaller(layout.buckets, 1024);
   layout.thresholds = 1 << bit_width(pieces - 1);

@@ -55,12 +55,9 @@ void evaluate_part(const Launcher& launcher, const pace_table& table, const Elem
                           counters);
   }
   const PlanRef<T> plan = plan_for<T>(launcher, table, part.dtype, context);
-  const bool done =
-      aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
-        const Effort effort =
-            effort_of(table, plan.words_per_piece(), part.gate.data, sizeof stored);
-        return launch_staged<decltype(stored)>(launcher, plan, part, effort, counters);
-      });
+  const bool done = aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
+                      return launch_staged<decltype(stored)>(launcher, plan, part, counters);
+                    });
   if (!done) launch_planned(launcher, plan, part);
 }
 
@@ -147,7 +144,7 @@ class Cuda final : public GpuBackend {
                       const SoftmaxPlans<T> plans{own_plan<T>(exp), own_plan<T>(reciprocal)};
                       geometry.for_each_part([&](const Elements& starts) {
                         if constexpr (sizeof(T) == 4) {
-                          if (!exp.arithmetic && !reciprocal.arithmetic &&
+                          if (suits_held_rows(exp) && suits_held_rows(reciprocal) &&
                               launch_held_softmax(launcher, plans, starts, line))
                             return;
                         }
@@ -164,7 +161,7 @@ class Cuda final : public GpuBackend {
       const NormPlan<T> plan{own_plan<T>(rsqrt), norm};
       geometry.for_each_part([&](const Elements& starts) {
         if constexpr (sizeof(T) == 4) {
-          if (!rsqrt.arithmetic && launch_held_norm(launcher, plan, starts, line)) return;
+          if (suits_held_rows(rsqrt) && launch_held_norm(launcher, plan, starts, line)) return;
         }
         launch_streamed(launcher, plan, starts, line);
       });

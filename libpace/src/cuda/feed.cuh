@@ -14,18 +14,14 @@ __global__ void __launch_bounds__(kResidentThreads)
   using Unit = Unit<typename Engine::Stored, Engine::kPacks>;
   const bool has_gate = kMayGate && space.gate.data;
   Turns turns(schedule);
-  Unit(space, turns.unit).template prefetch<true>(has_gate);  // while the table is being staged
+  Unit(space, turns.unit).prefetch_to_l1(has_gate);  // while the table is being staged
   Engine::run(source, dtype, [&](const Engine& engine) {
     PACE_NO_UNROLL
     while (!turns.is_done()) {
       const Unit unit(space, turns.unit);
       typename Unit::Packs packs, gate = {};
-      turns.advance([&] {
-        if (schedule.prefetch.ahead > 0)
-          Unit(space, turns.unit + schedule.prefetch.ahead).prefetch(has_gate);
-        unit.load(packs, has_gate, gate);
-      });
-      if (schedule.prefetch.next && !turns.is_done()) Unit(space, turns.unit).prefetch(has_gate);
+      turns.advance([&] { unit.load(packs, has_gate, gate); });
+      if (!turns.is_done()) Unit(space, turns.unit).prefetch_to_l2(has_gate);
       engine(packs, has_gate, gate, unit);
       if (!kMayGate || space.out.data) unit.store(packs);
     }
@@ -35,8 +31,7 @@ __global__ void __launch_bounds__(kResidentThreads)
 // `counters` is kCounterBytes of workspace, or null.
 template <class Engine, bool kMayGate>
 void feed(const Launcher& launcher, const Elements& elements, const typename Engine::Source& source,
-          int shared_bytes, Effort effort, void* counters,
-          int most_elements_per_block = kMostElementsPerLaunch) {
+          int shared_bytes, void* counters, int most_elements_per_block = kMostElementsPerLaunch) {
   using S = typename Engine::Stored;
   constexpr int kSize = Unit<S, Engine::kPacks>::kSize;
   for_each_launch(elements, [&](const Elements& part) {
@@ -44,10 +39,8 @@ void feed(const Launcher& launcher, const Elements& elements, const typename Eng
     const int units = ceil_div(space.count + space.lead, kSize);
     const Tiling tiling = tile_units(launcher.device(), shared_bytes, units, kSize * sizeof(S),
                                      counters != nullptr, most_elements_per_block / kSize);
-    launcher.launch(
-        feed_kernel<Engine, kMayGate>, tiling.grid, space,
-        start_schedule(launcher, tiling, units, prefetch_for(launcher.device(), effort), counters),
-        part.dtype, source);
+    launcher.launch(feed_kernel<Engine, kMayGate>, tiling.grid, space,
+                    start_schedule(launcher, tiling, units, counters), part.dtype, source);
   });
 }
 

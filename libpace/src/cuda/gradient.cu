@@ -132,8 +132,8 @@ bool launch_staged_gradient(const Launcher& launcher, const PlanRef<T>& slope, c
   const auto staging = Staging<T>::of(device, slope, copy_bytes << copies_log2, data_bytes);
   feed<GradientEngine<S, T>, true>(launcher, part,
                                    {staging, sums, copies_log2, part.out.data != nullptr},
-                                   staging.bytes() + (copy_bytes << copies_log2), Effort::kHeavy,
-                                   nullptr, kMostTermsPerPartialSum << copies_log2);
+                                   staging.bytes() + (copy_bytes << copies_log2), nullptr,
+                                   kMostTermsPerPartialSum << copies_log2);
   return true;
 }
 

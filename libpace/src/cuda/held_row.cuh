@@ -123,14 +123,15 @@ class RowShare {
     template <class Map>
     PACE_DEVICE Computed mapped(Map map) {
       Computed result(this->share);
-      this->each([&](int k, const Values& values) {
-        PACE_EACH(half, kSize / 4) {
-          float some[4];
-          PACE_EACH(e, 4) some[e] = values[4 * half + e];
-          map(some);
-          PACE_EACH(e, 4) result.slots[k][4 * half + e] = some[e];
+      PACE_EACH(k, kSlots) {
+        if (this->share.has(k)) {
+          read(k, result.slots[k]);
+          map(result.slots[k]);
+        } else {
+          // Left unset, or set any earlier, an empty slot would take registers beside the packs.
+          PACE_EACH(e, kSize) asm volatile("mov.b32 %0, 0;" : "=f"(result.slots[k][e]));
         }
-      });
+      }
       return result;
     }
   };
@@ -181,7 +182,7 @@ class RowShare {
   PACE_DEVICE Pack read_pack(const char* data, int k, int skip = 0) const {
     const W* vector = global<W>(const_cast<char*>(data)) + column_;
     if (is_ragged(k) || uintptr_t(vector) % sizeof(Pack)) return gather(vector, k, skip);
-    return *reinterpret_cast<const Pack*>(vector - back(k) + skip);
+    return load_pack(vector - back(k) + skip);
   }
 
   PACE_DEVICE void read_columns(const Columns& columns, int k, Values& values) const {
@@ -214,13 +215,13 @@ class RowShare {
       return;
     }
     PACE_EACH(k, kSlots)
-    packs[k] = has(k) && !is_ragged(k) ? *reinterpret_cast<const Pack*>(x - back(k)) : Pack{};
+    packs[k] = has(k) && !is_ragged(k) ? load_pack(x - back(k)) : Pack{};
     if (has(0) && is_ragged(0)) packs[0] = gather(x, 0);
   }
 
   PACE_DEVICE void store(int k, const Pack& pack) const {
     if (!is_ragged(k)) {
-      *reinterpret_cast<Pack*>(out_ - back(k)) = pack;
+      store_pack(out_ - back(k), pack);
       return;
     }
     PACE_EACH(e, kSize) {

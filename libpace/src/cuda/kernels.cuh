@@ -36,7 +36,7 @@ void launch_copy(const Launcher& launcher, const Elements& part);
 // `counters` is kCounterBytes of workspace, or null.
 template <class S, class T>
 bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part,
-                   Effort effort, void* counters);
+                   void* counters);
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
                         void* counters);
 void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
@@ -63,6 +63,10 @@ struct NormPlan {
   PlanRef<T> rsqrt;
   Norm norm;
 };
+
+inline bool suits_held_rows(const pace_table& table) {
+  return table.arithmetic == PACE_ARITHMETIC_WIDE && table.outside != PACE_OUTSIDE_PERIODIC;
+}
 
 // held_softmax.cu and held_norm.cu: each row stays in registers. False if these rows cannot.
 bool launch_held_softmax(const Launcher& launcher, const SoftmaxPlans<float>& plans,

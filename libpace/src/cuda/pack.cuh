@@ -14,6 +14,19 @@ struct alignas(16) Pack {
 template <class S>
 constexpr int kPackSize = sizeof(Pack) / sizeof(S);
 
+// One access each. Left to itself, the compiler merges them with elementwise paths beside them.
+PACE_DEVICE Pack load_pack(const void* address) {
+  Pack pack;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "l"(address));
+  return pack;
+}
+PACE_DEVICE void store_pack(void* address, const Pack& pack) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack.word[0]),
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]));
+}
+
 template <class S>
 PACE_DEVICE S element_of(const Pack& pack, int e) {
   if constexpr (sizeof(S) == 2) {

@@ -9,7 +9,7 @@ namespace pace::cuda {
 
 template <class S, class T>
 bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part,
-                   Effort effort, void* counters) {
+                   void* counters) {
   const auto staging = Staging<T>::of(launcher.device(), plan, 0, part.space.count * sizeof(S));
   if (staging.bytes() > launcher.device().shared_bytes_per_block) return false;
   if constexpr (std::is_same_v<S, T> && sizeof(T) == 4) {
@@ -19,11 +19,11 @@ bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Eleme
           launch_high_degree(launcher, plan, part, counters))
         return true;
       feed<TableEngine<S, T, Staging<T>, true>, false>(launcher, part, staging, staging.bytes(),
-                                                       effort, counters);
+                                                       counters);
       return true;
     }
   }
-  feed<TableEngine<S, T>, true>(launcher, part, staging, staging.bytes(), effort, counters);
+  feed<TableEngine<S, T>, true>(launcher, part, staging, staging.bytes(), counters);
   return true;
 }
 

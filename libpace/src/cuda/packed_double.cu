@@ -3,8 +3,8 @@
 namespace pace::cuda {
 
 template bool launch_staged<float, double>(const Launcher&, const PlanRef<double>&, const Elements&,
-                                           Effort, void*);
+                                           void*);
 template bool launch_staged<double, double>(const Launcher&, const PlanRef<double>&,
-                                            const Elements&, Effort, void*);
+                                            const Elements&, void*);
 
 }  // namespace pace::cuda

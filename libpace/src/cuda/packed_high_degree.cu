@@ -153,7 +153,7 @@ bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Ele
                        void* counters) {
   if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
   feed<TableEngine<float, float, Staged, std::is_same_v<Staged, LaneStaging>>, false>(
-      launcher, part, staged, staged.bytes(), Effort::kHeavy, counters);
+      launcher, part, staged, staged.bytes(), counters);
   return true;
 }
 

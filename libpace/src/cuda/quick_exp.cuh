@@ -23,14 +23,16 @@ struct QuickExp {
   const Bounds<float>* bounds;
   float scale, offset;
   const float* thresholds;
-  const char* own_words;
+  int own_side;  // the offset of this lane's copy within a side
+  const char* words;
 
   PACE_DEVICE QuickExp(const ArrangedTable<float>& table, const Storage& storage)
       : bounds(table.bounds),
         scale(table.map.scale),
         offset(fused(-table.map.centre, table.map.scale, table.map.offset)),
         thresholds(kept(storage.thresholds)),
-        own_words(kept(reinterpret_cast<const char*>(&storage.words[0][threadIdx.x % kCopies]))) {}
+        own_side(threadIdx.x % kCopies * sizeof(Word<float>)),
+        words(kept(reinterpret_cast<const char*>(storage.words))) {}
 
   PACE_DEVICE int bucket(float key) const {
     return BucketMap<float>{0, 0, scale, offset, kBuckets - 1}.bucket_at(key);
@@ -75,7 +77,8 @@ struct QuickExp {
     constexpr int kSideBytes = sizeof(Word<float>) * kCopies;
     PACE_EACH(e, N) {
       const int found = bucket(key[e]);
-      piece[e] = found * 2 * kSideBytes + (thresholds[found] <= key[e] ? kSideBytes : 0);
+      piece[e] =
+          found * 2 * kSideBytes + (thresholds[found] <= key[e] ? own_side + kSideBytes : own_side);
     }
   }
 
@@ -85,7 +88,7 @@ struct QuickExp {
   template <int N>
   PACE_DEVICE void fetch(const int (&piece)[N], int, Slots<float, N>& slots) const {
     PACE_EACH(e, N)
-    put_word<float, N>(*reinterpret_cast<const Word<float>*>(own_words + piece[e]), e, slots);
+    put_word<float, N>(*reinterpret_cast<const Word<float>*>(words + piece[e]), e, slots);
   }
 };
 

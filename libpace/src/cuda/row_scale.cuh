@@ -5,8 +5,7 @@
 
 namespace pace::cuda {
 
-// These are out of line, so that the table's fields take no registers during the row's other work.
-
+// Out of line, so that the table's fields take no registers during the row's other work.
 template <class T>
 __device__ __noinline__ T row_scale(const PlanRef<T>& plan, T x) {
   PlannedTable<T> table(plan);
@@ -14,24 +13,8 @@ __device__ __noinline__ T row_scale(const PlanRef<T>& plan, T x) {
   return evaluate_one(table, x);
 }
 
-template <Mode kLikely>
-__device__ __noinline__ float staged_row_scale(int degree, int thresholds, int origins, int words,
-                                               float x) {
-  const char* shared = shared_memory();
-  PlanLayout layout{};
-  layout.degree = degree;
-  layout.thresholds_offset = thresholds;
-  layout.origins_offset = origins;
-  ArrangedTable<float> table(IndexedTable<float>(shared, layout, 0),
-                             reinterpret_cast<const Word<float>*>(shared + words),
-                             Word<float>::count_for(degree), 1);
-  table.switches.hardware = false;
-  if (table.switches.mode != kLikely) return evaluate_one(table, x);
-  table.switches.mode = kLikely;  // so that the compiler drops the other modes
-  return evaluate_one(table, x);
-}
-
-// A plan copied as it is to the start of shared memory.
+// A plan copied as it is to the start of shared memory. A call here would spill the row's
+// registers, so it cannot be a periodic or a hardware table.
 template <Mode kLikely>
 struct StagedScale {
   const PlanRef<float>& plan;
@@ -40,9 +23,19 @@ struct StagedScale {
   PACE_DEVICE void stage() const { stage_bytes(shared_memory(), plan.bytes, bytes()); }
 
   PACE_DEVICE float operator()(float x) const {
-    const PlanLayout& layout = plan.layout;
-    return staged_row_scale<kLikely>(layout.degree, layout.thresholds_offset, layout.origins_offset,
-                                     layout.words_offset, x);
+    const char* shared = kept(shared_memory());
+    ArrangedTable<float> table(
+        IndexedTable<float>(shared, plan.layout, 0),
+        reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
+        Word<float>::count_for(plan.layout.degree), 1);
+    const auto in_mode = [&](Mode mode) {
+      table.switches = {mode, table.switches.has_origins, false};
+      return evaluate_one(table, x);
+    };
+    const Mode mode = table.switches.mode;
+    if (mode == kLikely) return in_mode(kLikely);
+    if (mode == Mode::kNan) return in_mode(Mode::kNan);
+    return mode == Mode::kClamp ? in_mode(Mode::kClamp) : in_mode(Mode::kExtend);
   }
 };
 

@@ -13,13 +13,11 @@ constexpr unsigned kAllLanes = ~0u;
 PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
 
-template <bool kToL1>
-PACE_DEVICE void prefetch_line(const void* address) {
-  if (kToL1) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-  } else {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  }
+PACE_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+PACE_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Lets the compiler use global rather than generic accesses.
@@ -30,10 +28,10 @@ PACE_DEVICE Element* global(char* address) {
 }
 
 // The whole packs within a range, on GPUs that take that as one request.
-PACE_DEVICE void prefetch_to_l2(const char* start, int bytes) {
+PACE_DEVICE void prefetch_to_l2(const void* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
   const int head = -uintptr_t(start) % 16;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + head),
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(uintptr_t(start) + head),
                "r"((bytes - head) & ~15));
 #endif
 }

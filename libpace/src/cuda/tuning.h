@@ -12,6 +12,9 @@ inline int64_t knob(const char* name, int64_t value) {
   return text ? atoll(text) : value;
 }
 
+#ifndef NCOUNT
+#define NCOUNT 8
+#endif
 struct Device {
   int multiprocessors;
   int shared_bytes_per_multiprocessor, shared_bytes_per_block;
@@ -34,7 +37,7 @@ inline bool plan_pays(const pace_table& table, int64_t count) {
 // From this count on, staging all 65,536 answers for 16-bit x beats computing them.
 inline bool answers_pay(const Device& device, bool computing_is_slow, int64_t count) {
   return device.shared_bytes_per_block >= kAnswerBytes &&
-         count >= (computing_is_slow ? 1 << 18 : knob("ANSWERS", 1 << 22));
+         count >= (computing_is_slow ? 1 << 18 : knob("ANSWERS", 1 << 20));
 }
 
 inline Grid scalar_grid(const Device& device, int64_t count) {
@@ -82,31 +85,7 @@ inline int sum_slots(const Device& device, int coeffs, int64_t count, bool deter
 }
 
 // Ticket counters lie far enough apart to be served by different slices of the L2 cache.
-constexpr int kCounters = 8, kCounterSpacing = 256, kCounterBytes = kCounters * kCounterSpacing;
-
-// How long a warp computes on a unit, and so has no loads in flight.
-enum class Effort { kLight, kMedium, kHeavy };
-
-// Reading a gate as well doubles a warp's loads in flight.
-inline Effort effort_of(const pace_table& table, int words_per_piece, bool gated,
-                        int element_bytes) {
-  const int work =
-      words_per_piece + (table.reduction ? 2 : table.outside || table.arithmetic) - gated;
-  if (element_bytes == 2 || work > (element_bytes == 8 ? 4 : 2)) return Effort::kHeavy;
-  return work > (element_bytes == 8 ? 2 : 1) ? Effort::kMedium : Effort::kLight;
-}
-
-// Prefetching into L2 covers for that. More of it than is needed costs memory bandwidth.
-struct Prefetch {
-  int ahead;  // the unit this many on
-  bool next;  // the warp's own next unit
-};
-
-inline Prefetch prefetch_for(const Device& device, Effort effort) {
-  const int eighth = device.multiprocessors * kResidentThreads / 32 / 8;
-  const int pf = knob("PF", effort == Effort::kHeavy ? -1 : effort == Effort::kMedium);
-  return {pf * eighth, pf < 0};
-}
+constexpr int kCounters = NCOUNT, kCounterBytes = 1 << 20;
 
 // A block stages its table once, then each warp takes `rounds` units, or draws tickets for them.
 struct Tiling {
