@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from pypace._arrays import library_of
 from pypace._binding import CPU, check, ffi, lib
 from pypace._dtypes import CODES, arithmetic_dtype
@@ -14,6 +16,7 @@ from pypace._site import Site
 from pypace._sources import Planned, Source
 
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT
+_PLAIN_VALUES = frozenset({float, int, list, tuple, np.float64, np.float32})
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 
 
@@ -50,6 +53,9 @@ def evaluate(
                         check(status)
                     return result
                 del result
+            elif type(x) in _PLAIN_VALUES:  # as an array, the call can be repeated
+                result = evaluate(source, library.adopt(x, "x"))
+                return result if result.shape else result[()]
         key = recording_key(source, library, (x, gate), order)
         if recording := source.repeats.get(key):
             result = library.new_result(x)

@@ -11,11 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._arrays.base import Library, View
-from pypace._binding import CPU
+from pypace._binding import CPU, ffi
 from pypace._dtypes import SIZES
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_ADDRESS, _BYTES = ffi.typeof("uintptr_t"), ffi.typeof("char[]")
+
+
+def _contiguous_address(array: NDArray[Any]) -> int:
+    """As `ctypes.data`, which takes several times as long."""
+    return int(ffi.cast(_ADDRESS, ffi.from_buffer(_BYTES, array)))
 
 
 @functools.lru_cache(maxsize=64)  # it takes microseconds
@@ -97,6 +104,8 @@ class NumPy(Library):
         return (array.dtype, array.shape, array.strides) if type(array) is np.ndarray else None
 
     def address(self, array: Any) -> int:
+        if array.flags.c_contiguous:
+            return _contiguous_address(array)
         return array.ctypes.data  # type: ignore[no-any-return]
 
     def new_result(self, x: Any) -> Any:
@@ -104,7 +113,7 @@ class NumPy(Library):
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = np.empty(x.shape, x.dtype)
-        return result, x.size, x.ctypes.data, result.ctypes.data
+        return result, x.size, _contiguous_address(x), _contiguous_address(result)
 
 
 LIBRARY = NumPy()
