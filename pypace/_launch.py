@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from pypace._arrays import library_of
 from pypace._binding import CPU, check, ffi, lib
 from pypace._dtypes import CODES, arithmetic_dtype
@@ -16,7 +14,6 @@ from pypace._site import Site
 from pypace._sources import Planned, Source
 
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT
-_PLAIN_VALUES = frozenset({float, int, list, tuple, np.float64, np.float32})
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 
 
@@ -53,8 +50,8 @@ def evaluate(
                         check(status)
                     return result
                 del result
-            elif type(x) in _PLAIN_VALUES:  # as an array, the call can be repeated
-                result = evaluate(source, library.adopt(x, "x"))
+            elif library.name == "numpy" and (array := library.adopt(x, "x")) is not x:
+                result = evaluate(source, array)  # as an array, the call can be repeated
                 return result if result.shape else result[()]
         key = recording_key(source, library, (x, gate), order)
         if recording := source.repeats.get(key):

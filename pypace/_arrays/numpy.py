@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _ADDRESS, _BYTES = ffi.typeof("uintptr_t"), ffi.typeof("char[]")
+_cast, _from_buffer = ffi.cast, ffi.from_buffer
 
 
 def _contiguous_address(array: NDArray[Any]) -> int:
     """As `ctypes.data`, which takes several times as long."""
-    return int(ffi.cast(_ADDRESS, ffi.from_buffer(_BYTES, array)))
+    return int(_cast(_ADDRESS, _from_buffer(_BYTES, array)))
 
 
 @functools.lru_cache(maxsize=64)  # it takes microseconds
