@@ -18,9 +18,12 @@ PACE_DEVICE void narrow_gated(T (&y)[N], const Pack (&gate)[K], pace_dtype dtype
   });
 }
 
-// As many packs as give eight floats or four doubles, which is what 64 registers have room for.
+// Two loads give eight floats or four doubles, which is what 64 registers have room for.
+constexpr int kLoadsInFlight = PACE_LOADS_IN_FLIGHT;
+
+// Fewer where x is widened.
 template <class S, class T>
-constexpr int kBatchPacks = 2 * sizeof(S) / sizeof(T);
+constexpr int kBatchPacks = larger<int>(kLoadsInFlight * sizeof(S) / sizeof(T), 1);
 
 // Looks up and evaluates, with the table in shared memory as `Staged` lays it out.
 template <class S, class T, class Staged = Staging<T>, bool kSpecialisePlain = false>
@@ -61,7 +64,7 @@ struct TableEngine {
 struct AnswerEngine {
   using Stored = uint16_t;
   using Source = const uint16_t*;
-  static constexpr int kPacks = 2;
+  static constexpr int kPacks = kLoadsInFlight;
 
   pace_dtype dtype;
 

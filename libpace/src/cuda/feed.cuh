@@ -6,6 +6,8 @@
 
 namespace pace::cuda {
 
+constexpr bool kPrefetches = PACE_PREFETCH;
+
 // Without kMayGate, the registers that a gate would take are free.
 template <class Engine, bool kMayGate>
 __global__ void __launch_bounds__(kResidentThreads)
@@ -13,15 +15,19 @@ __global__ void __launch_bounds__(kResidentThreads)
                 const pace_dtype dtype, const __grid_constant__ typename Engine::Source source) {
   using Unit = Unit<typename Engine::Stored, Engine::kPacks>;
   const bool has_gate = kMayGate && space.gate.data;
+  wait_for_previous_kernel();
   Turns turns(schedule);
-  Unit(space, turns.unit).prefetch_to_l1(has_gate);  // while the table is being staged
+  Unit(space, turns.unit)
+      .template prefetch<Cache::kL1>(has_gate);  // while the table is being staged
   Engine::run(source, dtype, [&](const Engine& engine) {
     PACE_NO_UNROLL
     while (!turns.is_done()) {
       const Unit unit(space, turns.unit);
       typename Unit::Packs packs, gate = {};
       turns.advance([&] { unit.load(packs, has_gate, gate); });
-      if (!turns.is_done()) Unit(space, turns.unit).prefetch_to_l2(has_gate);
+      // This keeps loads in flight during the arithmetic, and costs no registers.
+      if (kPrefetches && !turns.is_done())
+        Unit(space, turns.unit).template prefetch<Cache::kL2>(has_gate);
       engine(packs, has_gate, gate, unit);
       if (!kMayGate || space.out.data) unit.store(packs);
     }

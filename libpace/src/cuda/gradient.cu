@@ -127,7 +127,8 @@ bool launch_staged_gradient(const Launcher& launcher, const PlanRef<T>& slope, c
   const Device& device = launcher.device();
   const int64_t data_bytes = part.space.count * sizeof(S);
   const int table_bytes = Staging<T>{slope, 0}.bytes(), copy_bytes = sums.size * sizeof(T);
-  const int copies_log2 = sum_copies_log2(device, table_bytes, copy_bytes, data_bytes);
+  const int copies_log2 =
+      cuda::copies_log2(device, kMostSumCopiesLog2, copy_bytes, table_bytes, data_bytes);
   if (table_bytes + (copy_bytes << copies_log2) > device.shared_bytes_per_block) return false;
   const auto staging = Staging<T>::of(device, slope, copy_bytes << copies_log2, data_bytes);
   feed<GradientEngine<S, T>, true>(launcher, part,

@@ -15,7 +15,6 @@ struct HeldRows {
   int64_t x_step, out_step;
   int count, width;
   int group, rows_per_block, rounds;
-  bool prefetch;
 };
 
 // A row is cut into packs from its first 16-byte boundary in out, and its head wraps around to the
@@ -32,7 +31,7 @@ class RowShare {
     const int place = threadIdx.x / rows.group;
     row_ = blockIdx.x * rows.rounds * rows.rows_per_block + place;
     start_ = (ceil_div(rows.width, kSize) - 1 - int(threadIdx.x - place * rows.group)) * kSize;
-    if (rows.prefetch) prefetch(row_);
+    prefetch(row_);
   }
 
   // Calls process(row) on each of this block's rows in turn. All its threads must come here.
@@ -48,7 +47,7 @@ class RowShare {
       const S* const x = global<S>(rows_.x + row_ * rows_.x_step);
       load(kept_global(x + column_), row.packs);
       row.leading = x;
-      if (left > 1 && rows_.prefetch) prefetch(row_ + rows_.rows_per_block);
+      if (left > 1) prefetch(row_ + rows_.rows_per_block);
       process(row);
     }
   }
@@ -234,7 +233,7 @@ class RowShare {
     const int bytes = rows_.width * sizeof(S);
     if (threadIdx.x > 0 || row >= rows_.count) return;
     const int run = rows_.x_step == bytes ? smaller(rows_.rows_per_block, rows_.count - row) : 1;
-    prefetch_to_l2(rows_.x + row * rows_.x_step, run * bytes);
+    prefetch_range(rows_.x + row * rows_.x_step, run * bytes);
   }
 
   const HeldRows& rows_;
@@ -276,8 +275,9 @@ bool launch_held(const Launcher& launcher, const Elements& starts, const Line& l
       shared_bytes > launcher.device().shared_bytes_per_block) {
     return false;
   }
-  const RowTiling tiling = tile_rows(launcher.device(), shared_bytes, int(space.width()),
-                                     int(packs), held.most_slots, held.most_threads);
+  const RowTiling tiling =
+      tile_rows(launcher.device(), shared_bytes, int(space.width()), int(line.width), pack_size,
+                held.most_slots, held.most_threads);
   for (int64_t first = 0; first < space.count; first += space.width()) {
     const HeldRows rows{space.address(starts.x, first),
                         space.address(starts.out, first),
@@ -287,8 +287,7 @@ bool launch_held(const Launcher& launcher, const Elements& starts, const Line& l
                         int(line.width),
                         tiling.group,
                         tiling.grid.threads / tiling.group,
-                        tiling.rounds,
-                        tiling.prefetch};
+                        tiling.rounds};
     launcher.launch(held.kernel, tiling.grid, rows, arguments...);
   }
   return true;

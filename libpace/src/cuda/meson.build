@@ -29,6 +29,7 @@ cuda_args += [
   '-Xfatbin=-compress-all',
   '-Xcompiler=-fvisibility=hidden',
   '-DPACE_LOADS_IN_FLIGHT=@0@'.format(get_option('loads_in_flight')),
+  '-DPACE_PREFETCH=@0@'.format(get_option('prefetch').to_int()),
 ]
 dependencies += dependency('dl')
 sources += files(

@@ -164,7 +164,7 @@ bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, co
   if (plan.order > 0 || plan.words_per_piece() != kWords) return false;
   auto base = Staging<float>::of(launcher.device(), plan, 0, part.space.count * sizeof(float));
   if (1 << base.copies_log2 == kWordCopies) {
-    return has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) && knob("LANE", 1) &&
+    return has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) &&
            launch_if_it_fits(launcher, LaneStaging{base}, part, counters);
   }
   if (plan.layout.pieces <= kWordCopies) return false;

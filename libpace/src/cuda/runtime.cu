@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <vector>
 
 namespace pace::cuda {
@@ -53,6 +54,20 @@ const std::vector<Device>& devices() {
   return all;
 }
 
+__global__ void empty_kernel() {}
+
+// Whether the code that this GPU runs was compiled to wait for the kernel before it, which PTX for
+// an older architecture was not. The GPU must be current.
+bool can_start_early(int ordinal) {
+  static std::vector<std::atomic<int>> architectures(devices().size());
+  if (architectures[ordinal] == 0) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, empty_kernel), "loading the GPU code");
+    architectures[ordinal] = attributes.ptxVersion;
+  }
+  return architectures[ordinal] >= 90;
+}
+
 }  // namespace
 
 void check(cudaError_t result, const char* doing) {
@@ -76,7 +91,8 @@ void require_device(int ordinal) {
     fail(PACE_ERROR_UNAVAILABLE, "there is no GPU %d: %d found", ordinal, device_count());
 }
 
-Launcher::Launcher(const pace_context& context) : stream_(cudaStream_t(context.stream)) {
+Launcher::Launcher(const pace_context& context)
+    : ordinal_(context.device), stream_(cudaStream_t(context.stream)) {
   require_device(context.device);
   device_ = &devices()[context.device];
   driver_contexts().get(&previous_context_);
@@ -109,8 +125,13 @@ void Launcher::launch(const void* kernel, Grid grid, void** arguments) const {
                                device_->shared_bytes_per_block),
           "reserving shared memory");
   }
-  check(cudaLaunchKernel(kernel, grid.blocks, grid.threads, arguments, grid.shared_bytes, stream_),
-        "launching a kernel");
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      grid.blocks, grid.threads, size_t(grid.shared_bytes),
+      stream_,     &early,       grid.starts_early && can_start_early(ordinal_)};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
 }  // namespace pace::cuda

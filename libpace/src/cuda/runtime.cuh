@@ -34,6 +34,7 @@ class Launcher {
  private:
   void launch(const void* kernel, Grid grid, void** arguments) const;
 
+  int ordinal_;
   const Device* device_;
   cudaStream_t stream_;
   bool switched_ = false;

@@ -14,19 +14,14 @@ struct Schedule {
   uint32_t units;
   int rounds, interleaved;
   uint32_t* counters;  // null: each warp takes `rounds` fixed units
-
-  int spacing;
 };
 
 // Clears the counters if the tiling wants tickets.
 inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t units,
                                void* counters) {
-  if (counters) counters = static_cast<char*>(counters) + knob("SHIFT", 0);
-  if (tiling.tickets) launcher.clear(counters, kCounters * knob("SPACING", 256));
+  if (tiling.tickets) launcher.clear(counters, kCounterBytes);
   return {units, tiling.rounds, tiling.interleaved,
-          tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr,
-
-          int(knob("SPACING", 256)) / 4};
+          tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr};
 }
 
 // One warp's units. All its lanes make the same calls.
@@ -52,7 +47,7 @@ class Turns {
     const uint32_t counter = (unit + 1) % kCounters;
     uint32_t ticket = 0;
     if (schedule_.counters && threadIdx.x % kWarp == 0) {
-      ticket = atomicAdd(schedule_.counters + counter * schedule_.spacing, 1);
+      ticket = atomicAdd(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)), 1);
     }
     meanwhile();
     if (schedule_.counters) unit = __shfl_sync(kAllLanes, ticket, 0) * kCounters + counter;

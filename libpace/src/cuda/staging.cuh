@@ -51,8 +51,8 @@ struct Staging {
                     int64_t data_bytes) {
     const Staging once{plan, 0};
     return {plan,
-            word_copies_log2(device, plan.layout.pieces, plan.layout.words_offset + other_bytes,
-                             once.word_bytes(), data_bytes)};
+            cuda::copies_log2(device, most_word_copies_log2(plan.layout.pieces), once.word_bytes(),
+                              plan.layout.words_offset + other_bytes, data_bytes)};
   }
 
   PACE_HD int word_bytes() const {

@@ -13,11 +13,23 @@ constexpr unsigned kAllLanes = ~0u;
 PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
 
-PACE_DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+// Comes before any access to memory in a kernel whose Grid starts early. From Hopper on, such a
+// kernel is set up while the one before it is still running.
+PACE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
-PACE_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+
+enum class Cache { kL1, kL2 };
+
+template <Cache kCache>
+PACE_DEVICE void prefetch_line(const void* address) {
+  if (kCache == Cache::kL1) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  } else {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
 }
 
 // Lets the compiler use global rather than generic accesses.
@@ -27,8 +39,8 @@ PACE_DEVICE Element* global(char* address) {
   return reinterpret_cast<Element*>(address);
 }
 
-// The whole packs within a range, on GPUs that take that as one request.
-PACE_DEVICE void prefetch_to_l2(const void* start, int bytes) {
+// Brings the whole packs within a range into L2, on GPUs that take that as one request.
+PACE_DEVICE void prefetch_range(const void* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
   const int head = -uintptr_t(start) % 16;
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(uintptr_t(start) + head),

@@ -117,26 +117,13 @@ class Unit {
     return bits;
   }
 
-  PACE_DEVICE void prefetch_to_l1(bool has_gate) const {
+  template <Cache kCache>
+  PACE_DEVICE void prefetch(bool has_gate) const {
     if (!packed_) return;
     PACE_EACH(k, kPacks) {
-      cuda::prefetch_to_l1(first_pack(space_.x, space_.skew_bytes) + k * kWarp);
-      if (has_gate) cuda::prefetch_to_l1(first_pack(space_.gate) + k * kWarp);
+      prefetch_line<kCache>(first_pack(space_.x, space_.skew_bytes) + k * kWarp);
+      if (has_gate) prefetch_line<kCache>(first_pack(space_.gate) + k * kWarp);
     }
-  }
-
-  PACE_DEVICE void prefetch_to_l2(bool has_gate) const {
-#ifdef BULK
-    if (!packed_ || lane() > 0) return;
-    cuda::prefetch_to_l2(first_pack(space_.x, space_.skew_bytes), kSize * sizeof(S));
-    if (has_gate) cuda::prefetch_to_l2(first_pack(space_.gate), kSize * sizeof(S));
-#else
-    if (!packed_) return;
-    PACE_EACH(k, kPacks) {
-      cuda::prefetch_to_l2(first_pack(space_.x) + k * kWarp);
-      if (has_gate) cuda::prefetch_to_l2(first_pack(space_.gate) + k * kWarp);
-    }
-#endif
   }
 
   PACE_DEVICE void load(Packs& x, bool has_gate, Packs& gate) const {
