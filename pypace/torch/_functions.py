@@ -122,4 +122,4 @@ def scripts_in(module: torch.nn.Module, name: str) -> list[str]:
     values = list(vars(module).values())
     if inspect.isfunction(forward):
         values += map(forward.__globals__.get, forward.__code__.co_names)
-    return [value.name for value in values if isinstance(value, torch._C.ScriptFunction)]
+    return [str(value.name) for value in values if isinstance(value, torch._C.ScriptFunction)]

@@ -37,6 +37,11 @@ def _decode(encoded: torch.Tensor) -> tuple[str, Modes]:
     return dtype, Modes._make([*names, *struct.unpack("2d", struct.pack("2q", eps, eps_const))])
 
 
+def _unversioned(tensor: Any) -> Any:
+    """DDP rewrites buffers before each call, which autograd would hold against an earlier call."""
+    return tensor.data if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor
+
+
 class PwPA(torch.nn.Module):
     """A table as a module, such as an activation function.
 
@@ -91,6 +96,8 @@ class PwPA(torch.nn.Module):
             origins = origins.double() if coeffs.dtype == torch.float64 else origins.float()
         points, shifts = self.partition_points, None if self._is_hardware else origins
         if not is_watched():
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                coeffs, points, shifts = map(_unversioned, (coeffs, points, shifts))
             y = _eager.evaluate(Arrays(coeffs, points, True, shifts, self._modes), x, gate)
             if y is not None:
                 return y  # type: ignore[no-any-return]

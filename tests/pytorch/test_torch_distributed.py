@@ -14,4 +14,5 @@ def test_two_ranks(tmp_path):
 
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     printed = run_python(Path(torch_ranks.__file__), tmp_path / "meeting", env=env)
-    assert printed.split() == [name for name in vars(torch_ranks) if name.startswith("check_")]
+    passed = [word for word in printed.split() if word.startswith("check_")]  # Gloo prints too
+    assert passed == [name for name in vars(torch_ranks) if name.startswith("check_")]

@@ -82,9 +82,7 @@ def check_ddp_trains_like_one_process(mesh):
         return torch.nn.Sequential(*layers, pypace.torch.PwPA(table(outside="clamp"))).double()
 
     x = values((8, 3))
-    # PyTorch 2.4 takes a broadcast for a change in place, as it does with BatchNorm.
-    options = {"broadcast_buffers": False} if torch.__version__ < "2.5" else {}
-    alone, together = network(), torch.nn.parallel.DistributedDataParallel(network(), **options)
+    alone, together = network(), torch.nn.parallel.DistributedDataParallel(network())
     for model, batch in ((alone, x), (together, x.chunk(RANKS)[mesh.get_rank()])):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
         for _ in range(3):

@@ -59,7 +59,7 @@ class PaceEvaluate(torch.autograd.Function):
 
 
 # Function.apply itself only adds support for torch.func.
-_apply = super(torch.autograd.Function, PaceEvaluate).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, PaceEvaluate).apply
 
 
 def evaluate(source: Source, x: Any, gate: Any) -> Any:

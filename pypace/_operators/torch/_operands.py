@@ -166,7 +166,7 @@ def _make_attribute(plans: Plans, name: str) -> Any:
             plan = plans.lend(Site(torch.empty(0, device=f"cuda:{index}")), dtype)
             # The copy may date from inference mode, and autograd could then not save it.
             alias = torch.empty(0, dtype=plan.dtype, device=plan.device)
-            return alias.set_(plan.untyped_storage(), plan.storage_offset(), plan.shape)
+            return alias.set_(plan.untyped_storage(), plan.storage_offset(), plan.shape, (1,))
         if kind not in ("cpu", "meta"):
             raise ValueError(f"x is on the {kind} device; expected cpu or cuda")
         plan = torch.empty(form.plan_bytes(dtype), dtype=torch.uint8, device=kind)
