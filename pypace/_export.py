@@ -8,6 +8,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from pypace._dtypes import SIZES, to_bits
+from pypace._subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.hardware import to_words
 
@@ -51,6 +52,7 @@ def c_identifier(text: str) -> str:
     return name if re.match(r"(?!pace(_|$))[A-Za-z]", name) else f"my_{name}".strip("_")
 
 
+@keeping_subnormals()
 def c_header(table: Table, name: str) -> str:
     """A C99 header that defines `<name>_table()`."""
     definition = table.definition

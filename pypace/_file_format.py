@@ -15,13 +15,14 @@ from pypace._arguments import require_choice
 from pypace._definition import Definition
 from pypace._dtypes import CODES, arithmetic_dtype, round_to
 from pypace._form import MAX_COEFFS, MAX_PIECES, require_within_limits
+from pypace._subnormals import keeping_subnormals
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 FORMAT = "pypace table"
 VERSION = 1
-MAX_FILE_BYTES = 512 << 20  # the largest table takes 460 MiB
+MAX_FILE_BYTES = 512 << 20  # the largest table takes up to 480 MiB
 
 _FIELDS = (
     *("format", "version", "dtype", "pieces", "degree", "outside", "reduction", "arithmetic"),
@@ -38,6 +39,7 @@ class Contents(NamedTuple):
     max_error: float | None
 
 
+@keeping_subnormals()
 def encode(contents: Contents) -> bytes:
     """One field a line, and one piece a line."""
     definition = contents.definition
@@ -69,6 +71,7 @@ def _spell_all(values: NDArray[Any]) -> list[float | str]:
     return [number if math.isfinite(number) else _spell(number) for number in values.tolist()]
 
 
+@keeping_subnormals()
 def read(path: str | os.PathLike[str]) -> Contents:
     try:
         return _decode(_parse(_read_within_limits(path)))
@@ -117,8 +120,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _decode(fields: Any) -> Contents:
-    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise ValueError(f'it is not a table: it lacks "format": "{FORMAT}"')
+    if not isinstance(fields, dict):
+        raise ValueError(f"it is not a table, but {_describe(fields)}")
+    if fields.get("format") != FORMAT:
+        found = _describe(fields["format"]) if "format" in fields else "missing"
+        raise ValueError(f'it is not a table: format is {found}; expected "{FORMAT}"')
     version = _count(fields.get("version"), "version", 1)
     if version > VERSION:
         raise ValueError(

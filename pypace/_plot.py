@@ -11,6 +11,7 @@ from pypace._definition import Definition
 from pypace._evaluate import evaluate_in_dtype
 from pypace._formats import FORMATS
 from pypace._reductions import REDUCED_RANGES
+from pypace._subnormals import keeping_subnormals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,6 +47,7 @@ def plot_inputs(
     return np.unique(form.nearest(x).clip(form.up(domain[0]), form.down(domain[1])))
 
 
+@keeping_subnormals()
 def plot(
     definition: Definition,
     title: str,

@@ -11,6 +11,7 @@ import numpy as np
 from pypace._definition import Definition
 from pypace._dtypes import arithmetic_dtype, round_to
 from pypace._formats import FORMATS
+from pypace._subnormals import keeping_subnormals
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,6 +52,7 @@ def plain_pieces(definition: Definition, action: str) -> Definition:
     return Definition(definition.coeffs, points, None, definition.dtype)
 
 
+@keeping_subnormals()
 def derivative(definition: Definition, order: int) -> Definition:
     definition = plain_pieces(definition, "derivative table")
     if order == 0:
@@ -86,6 +88,7 @@ def _zero_outside(definition: Definition) -> Definition:
     )
 
 
+@keeping_subnormals()
 def to_pwpa(
     definition: Definition, error: str | None, max_error: float | None
 ) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -9,8 +9,10 @@ import numpy as np
 
 from pypace._definition import Definition
 from pypace._polynomials import origins_of, plain_pieces, recentred
+from pypace._subnormals import keeping_subnormals
 
 
+@keeping_subnormals()
 def from_scipy(spline: Any) -> Definition:
     from scipy import interpolate
 
@@ -50,6 +52,7 @@ def from_scipy(spline: Any) -> Definition:
     return Definition(coeffs, points, origins, "float64", outside)
 
 
+@keeping_subnormals()
 def to_scipy(definition: Definition) -> Any:
     from scipy.interpolate import PPoly
 

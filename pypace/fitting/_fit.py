@@ -12,6 +12,7 @@ from pypace._compilers import not_compiled
 from pypace._dtypes import require_supported
 from pypace._form import MAX_DEGREE, MAX_PIECES, require_within_limits
 from pypace._formats import FORMATS
+from pypace._subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.fitting._fitter import Fitter
 from pypace.fitting._progress import Progress
@@ -24,6 +25,7 @@ _DEFAULT_DEGREE = 3
 
 
 @not_compiled
+@keeping_subnormals()
 def fit(
     f: Callable[..., Any] | str,
     domain: Sequence[float] | None = None,

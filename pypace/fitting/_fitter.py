@@ -13,7 +13,7 @@ from pypace.fitting._measure import Gauge
 from pypace.fitting._partition import optimal_points, uniform_points
 from pypace.fitting._problem import FINAL, SEARCH, Pieces, Problem
 from pypace.fitting._progress import Progress
-from pypace.fitting._rounding import local_form, round_points
+from pypace.fitting._rounding import local_form, plain_form, round_points
 from pypace.fitting._survey import survey
 from pypace.fitting._target import Target
 from pypace.fitting._task import Task
@@ -80,15 +80,11 @@ class Fitter:
 
     def best_fit(self, pieces: int, degree: int, forms: list[Format]) -> Fitted:
         """In the first of `forms`, unless its range cannot hold the coefficients."""
+        scale = 1.0 if self.task.metric == "rel" else self.survey.largest
         for form in forms:
             fitted = self.fit(pieces, degree, form)
-            scale = 1.0 if self.task.metric == "rel" else self.survey.largest
-            if (
-                fitted.max_error
-                <= 2 * fitted.ideal_error
-                + _MAX_ROUNDINGS * form.roundoff * scale
-                + 4 * self.survey.noise
-            ):
+            rounding = _MAX_ROUNDINGS * form.roundoff * scale
+            if fitted.max_error <= 2 * fitted.ideal_error + rounding + 4 * self.survey.noise:
                 break
         return fitted
 
@@ -154,7 +150,11 @@ class Fitter:
 
     def _wide_definition(self, problem: Problem, pieces: Pieces, form: Format) -> Definition:
         task = self.task
-        coeffs, origins = local_form(problem, pieces, form)
+        if task.reduction == "exp" and form.name == "float32":
+            # So near zero, origins would gain half an ulp and slow softmax down.
+            coeffs, origins = plain_form(problem, pieces, form), None
+        else:
+            coeffs, origins = local_form(problem, pieces, form)
         points = np.append(pieces.low, task.high)
         keep = self.survey.breaks if isinstance(task.partition, str) else points
         if task.outside == "periodic":

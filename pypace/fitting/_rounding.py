@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pypace._dtypes import holder
 from pypace._formats import FORMATS, Format
+from pypace._subnormals import LEAST_DOUBLE
 from pypace.fitting._problem import Pieces, Problem
 from pypace.fitting._types import EPSILON, Floats
 
@@ -31,11 +32,11 @@ def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
             pieces.coeffs[:, k, None] != 0, pieces.coeffs[:, k, None] * powers[k], 0
         )
 
-    rounded = np.empty(polynomial.shape)
+    rounded, noise = np.empty(polynomial.shape), 2 * EPSILON * np.abs(pieces.coeffs).sum(axis=1)
     for k in reversed(range(terms)):
         wanted = np.ldexp(polynomial[:, k], -k * exponents)
         stored = form.nearest(wanted)
-        stored[~np.isfinite(stored) & (k > 0)] = 0
+        stored[(np.abs(polynomial[:, k]) < noise) | ~np.isfinite(stored) & (k > 0)] = 0
         rounded[:, terms - 1 - k] = stored
         lost = polynomial[:, k] - np.ldexp(stored, k * exponents)
         rows = lost != 0
@@ -43,13 +44,13 @@ def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
     return rounded + 0.0
 
 
-def pruned(pieces: Pieces, origins: Floats, form: Format) -> Pieces:
+def _pruned(pieces: Pieces, origins: Floats, form: Format) -> Pieces:
     """Without the terms that are float64's noise, or that cost more in rounding than they gain."""
     sizes = np.abs(pieces.coeffs)
     from_here_up = np.maximum.accumulate(sizes[:, ::-1], axis=1)[:, ::-1]
     useful = from_here_up > EPSILON * sizes.sum(axis=1, keepdims=True)
     # In powers of x - origin, the terms of T_k add up to about growth^k.
-    width = np.maximum(pieces.high - pieces.low, 5e-324)
+    width = np.maximum(pieces.high - pieces.low, LEAST_DOUBLE)
     reach = 1 + 2 * np.abs(2 * (origins - pieces.low) / width - 1)
     growth = reach + np.hypot(reach, 1)
     useful &= form.roundoff * growth[:, None] ** np.arange(sizes.shape[1]) < 16
@@ -67,19 +68,27 @@ def _chebyshev_in_powers(slope: Floats, offset: Floats, terms: int) -> list[Floa
     return powers
 
 
+def plain_form(problem: Problem, pieces: Pieces, form: Format) -> Floats:
+    """Rounded coefficients in powers of x itself."""
+    zeros = np.zeros(pieces.low.size)
+    coeffs = round_coeffs(_pruned(pieces, zeros, form), zeros, form)
+    set_tails(problem, coeffs, form)
+    return coeffs
+
+
 def local_form(problem: Problem, pieces: Pieces, form: Format) -> tuple[Floats, Floats]:
     """Rounded coefficients and their origins, which are zero unless that costs accuracy."""
-    zeros = np.zeros(pieces.low.size)
     origins = _choose_origins(pieces, form)
-    plain, local = (round_coeffs(pruned(pieces, at, form), at, form) for at in (zeros, origins))
+    plain = plain_form(problem, pieces, form)
+    local = round_coeffs(_pruned(pieces, origins, form), origins, form)
 
     half = (pieces.high - pieces.low) / 2
     x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * problem.degree + 3)
     ideal = pieces.at(x)
     weights = 1 / np.abs(ideal) if problem.metric == "rel" else np.ones(x.shape)
     plain_loss, local_loss = (
-        (_loss(coeffs, x - start[:, None], ideal, form) * weights).max(axis=1)
-        for coeffs, start in ((plain, zeros), (local, origins))
+        (_loss(coeffs, shifted, ideal, form) * weights).max(axis=1)
+        for coeffs, shifted in ((plain, x), (local, x - origins[:, None]))
     )
     is_tail = np.zeros(half.size, dtype=bool)
     is_tail[[0, -1]] = [tail is not None for tail in problem.tails]
@@ -87,9 +96,7 @@ def local_form(problem: Problem, pieces: Pieces, form: Format) -> tuple[Floats, 
     use_plain = is_tail | (plain_loss <= 1.1 * local_loss + harmless)
     if not use_plain.all():  # origins are fetched anyway
         use_plain = is_tail | (plain_loss <= local_loss)
-    coeffs = np.where(use_plain[:, None], plain, local)
-    set_tails(problem, coeffs, form)
-    return coeffs, np.where(use_plain, 0.0, origins)
+    return np.where(use_plain[:, None], plain, local), np.where(use_plain, 0.0, origins)
 
 
 def set_tails(problem: Problem, coeffs: Floats, form: Format) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev
 
+from pypace._subnormals import LEAST_DOUBLE
 from pypace.fitting._target import Target
 from pypace.fitting._types import EPSILON, Floats, Mask
 
@@ -23,7 +24,6 @@ _NODES = chebyshev.chebpts2(16)
 _TO_LAST_COEFFS = np.linalg.inv(chebyshev.chebvander(_NODES, 15))[-3:].T
 _OVERLAP = 1.06  # panels look past their edges, or a kink on an edge would go unseen
 _RESOLVED = 64 * EPSILON
-_LEAST = math.ulp(0.0)
 _FINEST_FLOATS = 64
 _BREAK_WIDTH = 2.0**-17  # of the domain: detail finer than this is a candidate break
 
@@ -74,7 +74,7 @@ def survey(target: Target, relative: bool) -> Survey:
     landmarks = np.unique(np.concatenate([edges, breaks, np.nextafter(breaks, -np.inf)]))
     if relative:
         _refuse_zero(target, landmarks)
-    return Survey(landmarks, breaks, largest * (largest > _LEAST), float(noise.max()))
+    return Survey(landmarks, breaks, largest * (largest > LEAST_DOUBLE), float(noise.max()))
 
 
 def _scan_for_spikes(target: Target) -> Floats:
@@ -84,7 +84,7 @@ def _scan_for_spikes(target: Target) -> Floats:
     spikes = np.abs(np.diff(y / (np.abs(y).max() or 1), 8)).reshape(_FIRST_PANELS, -1)
     panels = np.flatnonzero(spikes.max(axis=1) > 1e-11)
     centres = panels * _SCAN_PER_PANEL + spikes[panels].argmax(axis=1) + 4
-    return x.take(centres[:, None] + [-4, 0, 4]).ravel()
+    return np.asarray(x[centres[:, None] + [-4, 0, 4]].ravel())
 
 
 def _first_edges(low: float, high: float, spikes: Floats) -> Floats:
@@ -105,14 +105,14 @@ def _inspect(
     y = target(x)
     if relative:
         _refuse_zero(target, x[np.argmin((y.min(axis=1) > 0) | (y.max(axis=1) < 0))])
-    size = np.maximum(np.abs(y).max(axis=1), max(scale, _LEAST))
+    size = np.maximum(np.abs(y).max(axis=1), max(scale, LEAST_DOUBLE))
     floats = (high - low) / np.spacing(np.maximum(np.abs(low), np.abs(high)))
     y = y / size[:, None]
     residual = np.abs(y @ _TO_LAST_COEFFS).max(axis=1)
     if relative:  # close in on a zero that f only touches
         residual[np.abs(y).min(axis=1) < 1 / 16] = 1
     rounded_nodes = np.minimum(np.ptp(y, axis=1) / floats, 0.5)
-    noise = _RESOLVED + rounded_nodes + 100 * _LEAST / size
+    noise = _RESOLVED + rounded_nodes + 100 * LEAST_DOUBLE / size
     return np.where((residual > noise) & (floats > _FINEST_FLOATS), residual, 0.0), size
 
 
@@ -121,7 +121,7 @@ def _split(low: Floats, high: Floats) -> tuple[Floats, Mask]:
     edges = low[:, None] + (high - low)[:, None] * _CHILDREN
     near, far = np.minimum(np.abs(low), np.abs(high)), np.maximum(np.abs(low), np.abs(high))
     steep = far > 4 * near
-    near = np.where(near > 0, near, np.maximum(far * 2.0**-64, _LEAST))
+    near = np.where(near > 0, near, np.maximum(far * 2.0**-64, LEAST_DOUBLE))
     geometric = np.exp(np.log(near)[:, None] + (np.log(far) - np.log(near))[:, None] * _CHILDREN)
     edges[steep] = np.where((high > 0)[:, None], geometric, -geometric[:, ::-1])[steep]
     edges[:, 0], edges[:, -1] = low, high

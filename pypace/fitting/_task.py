@@ -170,16 +170,7 @@ def _with_points(task: Task, points: Floats) -> Task:
         )
     if not np.isfinite(points[1:-1]).all():
         raise ValueError("only the outer two points of partition may be infinite")
-    if np.isinf(wanted).any():
-        ends = np.where(
-            np.isinf(wanted),
-            np.array([-1, 1]) * 2 * np.abs(points[1:-1]).max(initial=task.low / -2),
-            ends,
-        )
-    inner = points[1:-1].clip(*ends)
-    return replace(
-        task,
-        low=float(ends[0]),
-        high=float(ends[1]),
-        partition=np.hstack([ends[0], inner, ends[1]]),
-    )
+    reach = max(TAILS_EXACT_BEYOND, 2 * float(np.abs(points[1:-1]).max(initial=0)))
+    low, high = np.where(np.isinf(wanted), [-reach, reach], ends).tolist()
+    partition = np.hstack([low, points[1:-1].clip(low, high), high])
+    return replace(task, low=low, high=high, partition=partition)

@@ -11,6 +11,7 @@ from pypace._arguments import checked_count, dtype_name, require_choice
 from pypace._definition import Definition
 from pypace._dtypes import from_bits, round_to, to_bits
 from pypace._form import require_within_limits
+from pypace._subnormals import keeping_subnormals
 from pypace._table import Table
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def check_unit(dtype: str, pieces: int) -> None:
         raise ValueError(f"pieces is {pieces}; the hardware unit needs a power of two")
 
 
+@keeping_subnormals()
 def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = "pwpa") -> Table:
     """The table that the unit evaluates with this parameter memory, bit for bit.
 
@@ -130,6 +132,7 @@ def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = 
     )
 
 
+@keeping_subnormals()
 def to_words(table: Table) -> Words:
     """The parameter memory of a table whose arithmetic is "pace": ((D + 2) * P + 1,) uint32.
 

@@ -8,6 +8,7 @@ from references import NAMED, assert_honest, dense_error
 from scipy import special
 
 import pypace
+from helpers import run_python
 
 # f, domain, and an error that 16 cubic pieces can beat
 HARD = {
@@ -132,3 +133,18 @@ def test_fits_are_repeatable():
     first, second = (pypace.fit(special.j0, (0, 30)) for _ in range(2))
     np.testing.assert_array_equal(first.local_coeffs, second.local_coeffs)
     assert first.max_error == second.max_error
+
+
+def test_flush_to_zero_changes_nothing_and_stays_on(tmp_path):
+    pytest.importorskip("torch")
+    script = """if True:
+        import sys, numpy, torch
+        tiny = numpy.float32([1e-45])
+        if torch.set_flush_denormal(True):
+            import pypace
+            assert pypace.fit(numpy.sign, (-1, 1)).max_error == 0
+            pypace.fit("sqrt", pieces=2, arithmetic="pace").save(sys.argv[1])
+            assert pypace.hardware.to_words(pypace.load(sys.argv[1]))[-2] == 1  # eps
+            assert not (tiny * 2).view("u4").any()
+    """
+    run_python("-c", script, tmp_path / "table.json")

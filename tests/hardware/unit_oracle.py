@@ -30,7 +30,7 @@ def pack(coeffs, bounds, eps, eps_const, dtype):
 
 
 def fma(a, b, c, dtype):
-    """Products of these formats are exact in float64, and a sum rounded to odd rounds again safely."""
+    """The product is exact in float64, and a sum rounded to odd can be rounded again."""
     return wide(round_to(_add_rounding_to_odd(a * b, c), dtype))
 
 

@@ -6,7 +6,7 @@ from pypace._definition import Definition
 from pypace._dtypes import holder
 from pypace._formats import Format
 from pypace.fitting._problem import Pieces, Problem
-from pypace.fitting._rounding import pruned, round_coeffs, set_tails
+from pypace.fitting._rounding import plain_form, set_tails
 from pypace.fitting._task import Task
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting._unit.candidates import propose
@@ -24,9 +24,7 @@ def unit_definition(
     task: Task, problem: Problem, ideal: Pieces, pieces: int, form: Format
 ) -> Definition:
     """A table of exactly `pieces` pieces that the unit can hold."""
-    zeros = np.zeros(ideal.low.size)
-    coeffs = round_coeffs(pruned(ideal, zeros, form), zeros, form)
-    set_tails(problem, coeffs, form)
+    coeffs = plain_form(problem, ideal, form)
     movable = task.free_points
     # The unit's ties go left, where the ideal pieces' go right.
     bounds = form.before(ideal.low[1:]) if movable else form.nearest(ideal.low[1:])
