@@ -126,7 +126,9 @@ static void elementwise(pace_table table, pace_dtype dtype, int count, int plann
     require(digest(got.data, dtype, count) == digest(wanted.data, dtype, count), "grad_x differs");
     report("grad_coeffs", totals.data, PACE_FLOAT64, sum_count);
   }
-  for (int i = 0; i < count; i += 5) put(xs.data, dtype, i, points[i / 5 % (table.pieces + 1)]);
+  for (int i = 0; i < count; i += 5) {
+    put(xs.data, dtype, i, points[i / 5 % (table.pieces + 1)] * (1 + (i % 3 - 1) * 1e-13));
+  }
   for (int i = 0; i < 9 && 71 * i < count; ++i) put(xs.data, dtype, count - 1 - 71 * i, special[i]);
   for (int variant = 0; variant < 3; ++variant) {
     quick.derivative = table.derivative = variant == 2;

@@ -54,6 +54,7 @@ class ReadyTable {
 
   Buffer<char> own_plan_;
   Buffer<uint16_t> own_answers_;
+  Buffer<float> rough_tree_;
   Buffer<Word<T>> words_;
   Buffer<T> tree_, origins_, columns_;
   PlanRef<T> plan_;

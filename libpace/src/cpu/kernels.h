@@ -20,6 +20,13 @@ PACE_HD constexpr int level_start(int nodes) {
          larger(nodes - kShortestColumn, 0);
 }
 
+// Where a tree has the threshold that this leaf, not the first, begins at: its path's last right
+// turn.
+PACE_HD int node_before(int leaf) {
+  const int nodes = 1 << (bit_width(leaf) - 1);
+  return level_start(nodes) + leaf - nodes;
+}
+
 // A Table type for single elements, and all that the kernels need to make one for batches.
 //
 // A small table may be laid out for permuting vectors, with its thresholds in a search tree. Going
@@ -28,10 +35,15 @@ template <class T>
 struct CpuTable : ArrangedTable<T> {
   static constexpr bool kMayBeNarrow = true;
   pace_dtype format;
-  int leaves;        // a power of two
-  const T* tree;     // may be null
-  const T* columns;  // with a tree, perhaps: the origins, then each piece's first slot, and so on
-  const uint16_t* answers;  // null, or the value at every 16-bit x
+  int leaves;  // a power of two
+  const T* tree = nullptr;
+  const T* columns = nullptr;  // with a tree, perhaps: the origins, then the first slots, and so on
+  const float* rough_tree = nullptr;  // with a tree of doubles: the same, roughened
+  T centre = 0;
+  const uint16_t* answers = nullptr;  // the value at every 16-bit x
+
+  // It is monotone.
+  PACE_HD float roughen(T key) const { return float(key - centre); }
 
   PACE_HD void find(const T (&key)[1], int (&piece)[1]) const {
     if (!tree) return ArrangedTable<T>::find(key, piece);

@@ -80,12 +80,14 @@ void ReadyTable<T>::plant_tree() {
   for (int piece = 0; piece < leaves; ++piece) {
     const int leaf = number_of(piece);
     if (piece < plan_.layout.pieces) origins_.data()[leaf] = table_.origins[piece];
-    if (piece == 0) continue;
-    // A piece begins where the path to its leaf last goes right.
-    const int nodes = 1 << (bit_width(leaf) - 1);
-    tree_.data()[level_start(nodes) + leaf - nodes] = table_.thresholds[piece - 1];
+    if (piece > 0) tree_.data()[node_before(leaf)] = table_.thresholds[piece - 1];
   }
   table_.origins = origins_.data();
+  if (sizeof(T) == 4 || leaves == 1) return;
+  rough_tree_ = Buffer<float>(level_start(leaves));
+  table_.rough_tree = rough_tree_.data();
+  table_.centre = clamp(T(0), table_.thresholds[0], table_.thresholds[plan_.layout.pieces - 2]);
+  PACE_EACH(i, level_start(leaves)) rough_tree_.data()[i] = table_.roughen(table_.tree[i]);
 }
 
 template <class T>
@@ -118,10 +120,7 @@ ReadyTable<T>::ReadyTable(const pace_table& table, pace_dtype x_dtype, int64_t c
       table_{{IndexedTable<T>(plan_.bytes, plan_.layout, plan_.order), plan_.stored_words(),
               plan_.words_per_piece(), 1},
              plan_.format,
-             plan_.layout.thresholds,
-             nullptr,
-             nullptr,
-             nullptr} {
+             plan_.layout.thresholds} {
   const int leaves = table_.leaves;
   if (leaves <= kernels<T>().most_in_tree && count >= 2 * kBatch + 8 * leaves) plant_tree();
   if (table_.tree || plan_.order > 0) copy_words();

@@ -11,35 +11,71 @@ constexpr int kTreeGroup = 4;  // vectors that descend together, to hide each st
 template <class T>
 constexpr int kGroup = kTreeGroup * kLanes<T>;
 
+template <class T>
+struct Descent {
+  Indices<T> node[kTreeGroup];
+  Vector<T> last_passed[kTreeGroup];
+};
+
 // Takes each node down from the level that has kNodes nodes, in a tree of at most kMostLeaves.
 template <int kNodes, int kMostLeaves, class T>
-PACE_INLINE void descend(const T* tree, int leaves, const T* key, Indices<T> (&node)[kTreeGroup]) {
+PACE_INLINE void descend(const T* tree, int leaves, const T* key, Descent<T>& descent) {
   if constexpr (kNodes < kMostLeaves) {
     if (kNodes == leaves) return;
     const T* level = tree + level_start(kNodes);
     PACE_EACH_UNROLLED(v, kTreeGroup) {
-      const Vector<T> keys = load_as<Vector<T>>(key + v * kLanes<T>);
-      const auto passed = kNodes == 1 ? *level <= keys
-                                      : pick<larger(kNodes / kLanes<T>, 1)>(level, node[v]) <= keys;
+      Indices<T>& node = descent.node[v];
+      const Vector<T> threshold =
+          kNodes == 1 ? *level - Vector<T>{} : pick<larger(kNodes / kLanes<T>, 1)>(level, node);
+      const auto passed = threshold <= load_as<Vector<T>>(key + v * kLanes<T>);
       constexpr bool kHasMasks = kVectorBytes == 64;
-      node[v] = kHasMasks ? (passed ? node[v] + kNodes : node[v]) : node[v] + (passed & kNodes);
+      node = kHasMasks ? (passed ? node + kNodes : node) : node + (passed & kNodes);
+      descent.last_passed[v] = passed ? threshold : descent.last_passed[v];
     }
-    descend<2 * kNodes, kMostLeaves>(tree, leaves, key, node);
+    descend<2 * kNodes, kMostLeaves>(tree, leaves, key, descent);
   }
 }
 
-// Finds the pieces of kTreeGroup vectors of keys.
+// Finds the pieces of a group of keys, and says whether a key equals a threshold.
 template <int kMostLeaves, class T>
-PACE_INLINE void search_tree(const T* tree, int leaves, const T* key, int* piece) {
-  Indices<T> node[kTreeGroup] = {};
-  descend<1, kMostLeaves>(tree, leaves, key, node);
-  PACE_EACH_UNROLLED(v, kTreeGroup) store_indices<T>(piece + v * kLanes<T>, node[v]);
+PACE_INLINE bool search_tree(const T* tree, int leaves, const T* key, int* piece) {
+  Descent<T> descent;
+  PACE_EACH_UNROLLED(v, kTreeGroup) {
+    descent.node[v] = Indices<T>{};
+    descent.last_passed[v] = kNan<T> - Vector<T>{};
+  }
+  descend<1, kMostLeaves>(tree, leaves, key, descent);
+  Indices<T> tied{};
+  PACE_EACH_UNROLLED(v, kTreeGroup) {
+    store_indices<T>(piece + v * kLanes<T>, descent.node[v]);
+    tied |= descent.last_passed[v] == load_as<Vector<T>>(key + v * kLanes<T>);
+  }
+  return any_lane(tied);
 }
 
-template <class T>
-PACE_STAGE void find_in_tree(const CpuTable<T>& table, const Batch<T>& key, Batch<int>& piece) {
-  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<T>) {
-    search_tree<kTreeVectors * kLanes<T>>(table.tree, table.leaves, key + first, piece + first);
+constexpr int kMostInTree = kTreeVectors * kLanes<float>;
+
+PACE_STAGE void find_in_tree(const CpuTable<float>& table, const Batch<float>& key,
+                             Batch<int>& piece) {
+  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<float>) {
+    search_tree<kMostInTree>(table.tree, table.leaves, key + first, piece + first);
+  }
+}
+
+// Floats take half the vectors. Only a key that then equals a threshold can have gone too far.
+PACE_STAGE void find_in_tree(const CpuTable<double>& table, const Batch<double>& key,
+                             Batch<int>& piece) {
+  alignas(kVectorBytes) Batch<float> rough;
+  PACE_EACH(e, kBatch) rough[e] = table.roughen(key[e]);
+  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<float>) {
+    if (!search_tree<kMostInTree>(table.rough_tree, table.leaves, rough + first, piece + first))
+      continue;
+    _Pragma("GCC unroll 1") for (int e = first; e < first + kGroup<float>; ++e) {
+      if (piece[e] == 0 || table.tree[node_before(piece[e])] <= key[e]) continue;
+      int exact[1];
+      table.find({key[e]}, exact);
+      piece[e] = exact[0];
+    }
   }
 }
 

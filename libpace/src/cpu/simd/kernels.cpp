@@ -1,19 +1,15 @@
 // Compiled once for each instruction set, which PACE_ISA names. All but this one symbol are local.
-#include "cpu/simd/rows.h"
+#include "cpu/simd/one_row.h"
+#include "cpu/simd/panel.h"
 
 namespace pace::cpu {
 
 template <class T>
-static constexpr Kernels<T> kKernels{kTreeVectors * kLanes<T>,
-                                     kColumnVectors * kLanes<T>,
-                                     evaluate_run<T>,
-                                     differentiate_run<T>,
-                                     widen<T>,
-                                     narrow<T>,
-                                     process_rows<T>,
-                                     process_panel<T>,
-                                     to_panel<T>,
-                                     from_panel<T>};
+static constexpr Kernels<T> kKernels{kMostInTree,     kColumnVectors * kLanes<T>,
+                                     evaluate_run<T>, differentiate_run<T>,
+                                     widen<T>,        narrow<T>,
+                                     process_rows<T>, process_panel<T>,
+                                     to_panel<T>,     from_panel<T>};
 
 const InstructionSet isa::PACE_ISA{kIsaName, kKernels<float>, kKernels<double>};
 
