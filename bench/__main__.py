@@ -34,6 +34,7 @@ SUITES = {
     "gradients": Suite("frameworks:gradients", "forward and backward beside GELU's"),
     "inputs": Suite("frameworks:inputs", "sorted, constant and half-NaN input"),
     "functions": Suite("functions:fitted", "fitted tables beside PyTorch's own functions"),
+    "hardware": Suite("functions:hardware", "the hardware unit's arithmetic beside a copy"),
     "c": Suite("functions:from_c", "libpace from C beside plain CUDA kernels and half2"),
     "rows": Suite("transformer:rows", "softmax and the norms"),
     "gate": Suite("transformer:gate", "a gated activation beside a product"),

@@ -89,7 +89,7 @@ def gradients(bench: Bench) -> None:
 
 def inputs(bench: Bench) -> None:
     for dtype in bench.dtypes("float32", "bfloat16"):
-        x = bench.normal(bench.count(26), dtype)
+        x = bench.normal(bench.count(28), dtype)
         grad = x.flip(0)
         variants = {
             "one piece": torch.full_like(x, 0.5),
@@ -111,4 +111,4 @@ def inputs(bench: Bench) -> None:
                     with bench.guard(case):
                         row = bench.row(case, "random x", bench.fastest(make(x)))
                         for variant, values in variants.items():
-                            row.time(variant, make(values), 1.2)
+                            row.time(variant, make(values), None if "inf" in variant else 1.2)

@@ -41,6 +41,16 @@ def fitted(bench: Bench) -> None:
             row.time("torch.special", partial(getattr(torch.special, name), x))
 
 
+def hardware(bench: Bench) -> None:
+    for dtype in bench.dtypes("float32", "float16", "bfloat16"):
+        x = bench.normal(bench.count(28), dtype)
+        for name in ("gelu", "exp", "reciprocal", "rsqrt"):
+            if bench.wants(case := f"{dtype} {name}"):
+                table = pypace.fit(name, pieces=16, degree=2, arithmetic="pace", dtype=dtype)
+                row = bench.row(case, "copy", bench.copy_time(x))
+                row.time("Table", partial(table, x), 1.10)
+
+
 def _as_text(table: pypace.Table) -> str:
     arrays = table.local_coeffs.ravel(), table.partition_points, table.origins
     numbers = [number for array in arrays for number in array.tolist()]
