@@ -11,19 +11,19 @@ constexpr int kTreeGroup = 4;  // vectors that descend together, to hide each st
 template <class T>
 constexpr int kGroup = kTreeGroup * kLanes<T>;
 
-template <class T>
+template <class T, int kVectors>
 struct Descent {
-  Indices<T> node[kTreeGroup];
-  Vector<T> last_passed[kTreeGroup];
+  Indices<T> node[kVectors];
+  Vector<T> last_passed[kVectors];
 };
 
 // Takes each node down from the level that has kNodes nodes, in a tree of at most kMostLeaves.
-template <int kNodes, int kMostLeaves, class T>
-PACE_INLINE void descend(const T* tree, int leaves, const T* key, Descent<T>& descent) {
+template <int kNodes, int kMostLeaves, class T, int kVectors>
+PACE_INLINE void descend(const T* tree, int leaves, const T* key, Descent<T, kVectors>& descent) {
   if constexpr (kNodes < kMostLeaves) {
     if (kNodes == leaves) return;
     const T* level = tree + level_start(kNodes);
-    PACE_EACH_UNROLLED(v, kTreeGroup) {
+    PACE_EACH_UNROLLED(v, kVectors) {
       Indices<T>& node = descent.node[v];
       const Vector<T> threshold =
           kNodes == 1 ? *level - Vector<T>{} : pick<larger(kNodes / kLanes<T>, 1)>(level, node);
@@ -37,16 +37,16 @@ PACE_INLINE void descend(const T* tree, int leaves, const T* key, Descent<T>& de
 }
 
 // Finds the pieces of a group of keys, and says whether a key equals a threshold.
-template <int kMostLeaves, class T>
+template <int kMostLeaves, int kVectors, class T>
 PACE_INLINE bool search_tree(const T* tree, int leaves, const T* key, int* piece) {
-  Descent<T> descent;
-  PACE_EACH_UNROLLED(v, kTreeGroup) {
+  Descent<T, kVectors> descent;
+  PACE_EACH_UNROLLED(v, kVectors) {
     descent.node[v] = Indices<T>{};
     descent.last_passed[v] = kNan<T> - Vector<T>{};
   }
   descend<1, kMostLeaves>(tree, leaves, key, descent);
   Indices<T> tied{};
-  PACE_EACH_UNROLLED(v, kTreeGroup) {
+  PACE_EACH_UNROLLED(v, kVectors) {
     store_indices<T>(piece + v * kLanes<T>, descent.node[v]);
     tied |= descent.last_passed[v] == load_as<Vector<T>>(key + v * kLanes<T>);
   }
@@ -55,27 +55,33 @@ PACE_INLINE bool search_tree(const T* tree, int leaves, const T* key, int* piece
 
 constexpr int kMostInTree = kTreeVectors * kLanes<float>;
 
-PACE_STAGE void find_in_tree(const CpuTable<float>& table, const Batch<float>& key,
-                             Batch<int>& piece) {
-  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<float>) {
-    search_tree<kMostInTree>(table.tree, table.leaves, key + first, piece + first);
+// The vectors that descend a deep tree together: as many as N keys and the registers allow.
+template <int N>
+constexpr int kDeepGroup = smaller(N / kLanes<float>, kVectorBytes == 64 ? 8 : kTreeGroup);
+
+template <int N>
+PACE_STAGE void find_in_tree(const CpuTable<float>& table, const float (&key)[N], int (&piece)[N]) {
+  _Pragma("GCC unroll 1") for (int first = 0; first < N; first += kDeepGroup<N> * kLanes<float>) {
+    search_tree<kMostInTree, kDeepGroup<N>>(table.tree, table.leaves, key + first, piece + first);
   }
 }
 
 // Floats take half the vectors. Only a key that then equals a threshold can have gone too far.
-PACE_STAGE void find_in_tree(const CpuTable<double>& table, const Batch<double>& key,
-                             Batch<int>& piece) {
-  alignas(kVectorBytes) Batch<float> rough;
-  PACE_EACH(e, kBatch) rough[e] = table.roughen(key[e]);
-  _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kGroup<float>) {
-    if (!search_tree<kMostInTree>(table.rough_tree, table.leaves, rough + first, piece + first))
-      continue;
-    _Pragma("GCC unroll 1") for (int e = first; e < first + kGroup<float>; ++e) {
-      if (piece[e] == 0 || table.tree[node_before(piece[e])] <= key[e]) continue;
-      int exact[1];
-      table.find({key[e]}, exact);
-      piece[e] = exact[0];
-    }
+template <int N>
+PACE_STAGE void find_in_tree(const CpuTable<double>& table, const double (&key)[N],
+                             int (&piece)[N]) {
+  alignas(kVectorBytes) float rough[N];
+  PACE_EACH(e, N) rough[e] = table.roughen(key[e]);
+  bool tied = false;
+  _Pragma("GCC unroll 1") for (int first = 0; first < N; first += kDeepGroup<N> * kLanes<float>) {
+    tied |= search_tree<kMostInTree, kDeepGroup<N>>(table.rough_tree, table.leaves, rough + first,
+                                                    piece + first);
+  }
+  _Pragma("GCC unroll 1") for (int e = 0; tied && e < N; ++e) {
+    if (piece[e] == 0 || table.tree[node_before(piece[e])] <= key[e]) continue;
+    int exact[1];
+    table.find({key[e]}, exact);
+    piece[e] = exact[0];
   }
 }
 
@@ -158,6 +164,42 @@ struct BatchTable {
   }
 };
 
+// A table of any size, with no rules. It finds the pieces of two batches at once, and fetches for a
+// group at a time, into registers. There a piece goes by the offset of its words.
+template <class T>
+struct LargeTable : BatchTable<T> {
+  static constexpr int kFound = 2 * kBatch;
+  const char* words;
+
+  PACE_INLINE explicit LargeTable(const CpuTable<T>& table)
+      : BatchTable<T>(table), words(table.words) {
+    this->switches.mode = Mode::kExtend;
+    this->switches.hardware = false;
+  }
+
+  PACE_INLINE void find(const T (&key)[kFound], int (&piece)[kFound]) const {
+    if (this->source->tree) return find_in_tree(*this->source, key, piece);
+    for (int e = 0; e < kFound; e += kBatch)
+      find_in_buckets(*this->source, batch_at(key + e), batch_at(piece + e));
+  }
+
+  PACE_INLINE void subtract_origins(const int (&piece)[kFound], T (&t)[kFound]) const {
+    for (int e = 0; e < kFound; e += kBatch)
+      subtract_origins_of(*this->source, batch_at(piece + e), batch_at(t + e));
+  }
+
+  PACE_INLINE void fetch(const int (&offsets)[kGroup<T>], int index,
+                         Slots<T, kGroup<T>>& slots) const {
+    const char* column = words + index * sizeof(Word<T>);
+    const int* offset = offsets;
+    asm volatile("" : "+r"(offset));  // or all are loaded before the first word, and then spilled
+    PACE_EACH_UNROLLED(v, kTreeGroup) {
+      words_to_slots<T, kGroup<T>>([&](int e) { return column + uint32_t(offset[e]); },
+                                   v * kLanes<T>, slots);
+    }
+  }
+};
+
 // A table of at most kVectors vectors of pieces, with no rules, for a group of elements. With so
 // much known, the compiler keeps the whole evaluation in registers.
 template <class T, int kVectors>
@@ -182,7 +224,7 @@ struct SmallTable {
         columns(table.columns) {}
 
   PACE_INLINE void find(const Group& key, Pieces& piece) const {
-    search_tree<kVectors * kLanes<T>>(tree, leaves, key, piece);
+    search_tree<kVectors * kLanes<T>, kTreeGroup>(tree, leaves, key, piece);
   }
 
   PACE_INLINE void read_column(int column, const Pieces& piece, Group& values) const {

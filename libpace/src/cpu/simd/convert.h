@@ -69,11 +69,6 @@ PACE_INLINE void store_batch(pace_dtype dtype, const Batch<T>& values, char* tar
 }
 
 template <class T>
-PACE_INLINE auto& batch_at(T* values) {
-  return *reinterpret_cast<Batch<T>*>(values);
-}
-
-template <class T>
 void widen(pace_dtype dtype, const char* source, int64_t count, T* values) {
   const int size = size_of(dtype);
   for (; count >= kBatch; count -= kBatch, source += kBatch * size, values += kBatch) {

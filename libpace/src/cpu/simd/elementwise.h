@@ -82,6 +82,13 @@ PACE_STAGE void redo_group(const CpuTable<T>& table, const char* t, char* y) {
   memcpy(y, values, kGroup<T> * sizeof(T));
 }
 
+// Stores the values of a group whose infinities were ignored, unless they turn out to matter.
+template <class T>
+PACE_INLINE void store_group(const CpuTable<T>& table, const char* x, const T* t, const T* values,
+                             char* y) {
+  has_new_nan(t, values) ? redo_group(table, x, y) : copy_batch<T, kGroup<T>>(values, y);
+}
+
 template <class T, class Table>
 PACE_STAGE void evaluate_small_pieces(Table table, const CpuTable<T>& source, const char* t,
                                       int64_t bytes, char* y) {
@@ -91,11 +98,26 @@ PACE_STAGE void evaluate_small_pieces(Table table, const CpuTable<T>& source, co
     T arguments[kGroup<T>], values[kGroup<T>];
     copy_batch<T, kGroup<T>>(t + at, arguments);
     evaluate<Infinities::kIgnored>(table, arguments, values);
-    if (has_new_nan(arguments, values)) {
-      redo_group(source, t + at, y + at);
-    } else {
-      copy_batch<T, kGroup<T>>(values, y + at);
-    }
+    store_group(source, t + at, arguments, values, y + at);
+  }
+}
+
+template <class T>
+PACE_STAGE void evaluate_large_pieces(const CpuTable<T>& source, const char* x, char* y) {
+  const LargeTable<T> table(source);
+  constexpr int N = table.kFound, G = kGroup<T>;
+  alignas(kVectorBytes) T arguments[N], t[N];
+  alignas(kVectorBytes) int piece[N];
+  copy_batch<T, N>(x, arguments);
+  locate(table, arguments, piece, t);
+  PACE_EACH(e, N) piece[e] *= source.piece_bytes;
+  _Pragma("GCC unroll 1") for (int e = 0; e < N; e += G) {
+    T values[G];
+    prefetch<T, G>(x + e * sizeof(T), kAhead);
+    prefetch<T, G>(y + e * sizeof(T), kAhead);
+    evaluate_located<Infinities::kIgnored>(table, batch_at<G>(arguments + e),
+                                           batch_at<G>(piece + e), batch_at<G>(t + e), values);
+    store_group(source, x + e * sizeof(T), t + e, values, y + e * sizeof(T));
   }
 }
 
@@ -108,8 +130,13 @@ PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments,
   const int64_t bytes = count * sizeof(T);
   const auto small = [&](auto held) { evaluate_small_pieces(held, table, t, bytes, y); };
   if (with_small_table<4>(table, small)) return;
-  for (int64_t at = 0; at < bytes; at += sizeof(Batch<T>))
-    evaluate_any_pieces(table, t + at, y + at);
+  int64_t at = 0;
+  constexpr int kLargeBytes = LargeTable<T>::kFound * sizeof(T);
+  if (kTreeVectors > 0 && !table.switches.hardware) {
+    for (; at + kLargeBytes <= bytes; at += kLargeBytes)
+      evaluate_large_pieces(table, t + at, y + at);
+  }
+  for (; at < bytes; at += sizeof(Batch<T>)) evaluate_any_pieces(table, t + at, y + at);
 }
 
 // y = table(x). Each step takes all the batches in turn, which lets them overlap in the CPU.

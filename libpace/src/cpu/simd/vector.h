@@ -46,6 +46,11 @@ using Indices = Vector<typename Ieee<T>::Int>;
 template <class T>
 using Batch = T[kBatch];
 
+template <int N = kBatch, class T>
+PACE_INLINE auto& batch_at(T* values) {
+  return *reinterpret_cast<T(*)[N]>(values);
+}
+
 template <class V>
 PACE_INLINE V load_as(const void* source) {
   return read<V>(static_cast<const char*>(source));
@@ -163,17 +168,23 @@ PACE_INLINE void transpose_words(Vector<T> (&vectors)[Word<T>::kSlots]) {
   }
 }
 
-// Gives each element e of a batch the word at address(e).
+// Gives each element e of a vector, which begins at `first`, the word at address(e).
+template <class T, int N, class Address>
+PACE_INLINE void words_to_slots(Address address, int first, Slots<T, N>& slots) {
+  constexpr int kSlots = Word<T>::kSlots;
+  Vector<T> vectors[kSlots];
+  PACE_EACH_UNROLLED(s, kSlots) {
+    vectors[s] = load_words<T>([&](int word) { return address(first + word * kSlots + s); });
+  }
+  transpose_words<T>(vectors);
+  PACE_EACH_UNROLLED(s, kSlots) store_as(&slots[s][first], vectors[s]);
+}
+
+// The same for a batch.
 template <class T, class Address>
 PACE_INLINE void words_to_slots(Address address, Slots<T, kBatch>& slots) {
-  constexpr int kSlots = Word<T>::kSlots;
   _Pragma("GCC unroll 1") for (int first = 0; first < kBatch; first += kLanes<T>) {
-    Vector<T> vectors[kSlots];
-    PACE_EACH_UNROLLED(s, kSlots) {
-      vectors[s] = load_words<T>([&](int word) { return address(first + word * kSlots + s); });
-    }
-    transpose_words<T>(vectors);
-    PACE_EACH_UNROLLED(s, kSlots) store_as(&slots[s][first], vectors[s]);
+    words_to_slots<T, kBatch>(address, first, slots);
   }
 }
 
