@@ -20,7 +20,9 @@ PACE_HD void locate(const Table& table, const T (&x)[N], int (&piece)[N], T (&t)
   map_arguments(table.switches.mode, *table.bounds, x, t);
   T key[N];
   PACE_EACH(e, N) key[e] = t[e];
-  if (table.switches.hardware) PACE_EACH(e, N) key[e] = hardware_key(t[e]);
+  // A reduced argument is positive, and so its own key.
+  if (table.switches.hardware && table.switches.mode == Mode::kExtend)
+    PACE_EACH(e, N) key[e] = hardware_key(t[e]);
   table.find(key, piece);
   if (table.switches.has_origins) table.subtract_origins(piece, t);
 }

@@ -93,12 +93,14 @@ PACE_HD T power_of_two(int exponent) {
   return bit_cast<T>((Bits(exponent) + Ieee<T>::kBias) << Ieee<T>::kFractionBits);
 }
 
-// x * 2^exponent, rounded once if x is of ordinary size.
-template <class T>
+// x * 2^exponent, rounded once if x is of ordinary size. With kNormal, 2^exponent is a normal
+// number.
+template <bool kNormal = false, class T>
 PACE_HD T scale_by_power_of_two(T x, int exponent) {
-  exponent = clamp(exponent, 2 - 2 * Ieee<T>::kBias, 2 * Ieee<T>::kBias);
-  const int half = exponent >> 1;
-  return x * power_of_two<T>(half) * power_of_two<T>(exponent - half);
+  constexpr int kBias = Ieee<T>::kBias;
+  if (kNormal) return x * power_of_two<T>(exponent);
+  const int normal = clamp(exponent, 1 - kBias, kBias);
+  return x * power_of_two<T>(clamp(exponent - normal, 1 - kBias, kBias)) * power_of_two<T>(normal);
 }
 
 }  // namespace pace

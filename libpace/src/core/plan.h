@@ -40,8 +40,10 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   layout.degree = table.degree;
   // More buckets save probes, but a large index crowds the coefficients out of shared memory.
   layout.buckets = larger(smaller(32 * pieces, clamp(8 * pieces, 4096, 8192)), 2 * pieces);
+  // Past 16,384 pieces none of it fits there, and each probe is a trip to the L2 cache.
+  if (pieces > 1 << 14) layout.buckets = larger(layout.buckets, smaller(8 * pieces, 1 << 20));
   if (has_lane_entries<T>(table.pieces, table.degree))
-    layout.buckets = smaller(layout.buckets, 1024);
+    layout.buckets = smaller(layout.buckets, 1408);
   layout.thresholds = 1 << bit_width(pieces - 1);
   layout.thresholds_offset = sizeof(PlanHeader<T>) + bytes(layout.buckets, sizeof(BucketEntry));
   layout.origins_offset = layout.thresholds_offset + bytes(layout.thresholds, sizeof(T));

@@ -45,26 +45,38 @@ PACE_HD T clamp_for_exp(T x) {
   return clamp(x, ExpConstants<T>::kLeast - 8, ExpConstants<T>::kGreatest + 8);
 }
 
-// |x| = argument * 2^exponent with the argument in [1, 2). Zero and infinity get an argument of 1
-// and an exponent so far out that scaling by it, or by half of it, saturates.
-template <class T>
-PACE_HD Reduced<T> reduce_binade(T x) {
-  using Int = typename Ieee<T>::Int;
-  constexpr int kFraction = Ieee<T>::kFractionBits, kBias = Ieee<T>::kBias;
-  const T size = magnitude(x);
-  const bool subnormal = size < power_of_two<T>(1 - kBias);
-  const Int bits = bits_of(size * (subnormal ? power_of_two<T>(kFraction) : T(1)));
-  const T argument = bit_cast<T>((bits & ((Int{1} << kFraction) - 1)) | bits_of(T(1)));
-  const int exponent = int(bits >> kFraction) - (subnormal ? kBias + kFraction : kBias);
-  return {is_nan(x) ? x : argument,
-          size == 0 ? -4 * kBias : (size == kInfinity<T> ? 4 * kBias : exponent)};
+// Calls visit(ordinary) with a compile-time bool: whether every |x| is so far from zero and
+// infinity that even its square is a normal number. That spares most of the work and changes no
+// bit.
+template <class T, int N, class Visit>
+PACE_HD void by_size(bool may_be_ordinary, const T (&x)[N], Visit visit) {
+  constexpr int kReach = Ieee<T>::kBias / 2 - 2;
+  int ordinary = may_be_ordinary;
+  PACE_EACH(e, N) {
+    ordinary &= (magnitude(x[e]) >= power_of_two<T>(-kReach)) &
+                (magnitude(x[e]) <= power_of_two<T>(kReach));
+  }
+  ordinary ? visit(std::true_type{}) : visit(std::false_type{});
 }
 
-// The same with an even exponent and the argument in [1, 4).
-template <class T>
-PACE_HD Reduced<T> reduce_two_binades(T x) {
-  const Reduced<T> binade = reduce_binade(x);
-  return {binade.argument * (binade.exponent & 1 ? T(2) : T(1)), binade.exponent & ~1};
+// |x| = argument * 2^exponent. The argument is in [1, 2), or for a root in [1, 4) with an even
+// exponent. Zero and infinity get an argument of 1 and an exponent so far out that scaling by it,
+// or by half of it, saturates.
+template <bool kOrdinary, class T>
+PACE_HD Reduced<T> reduce_binades(T x, bool root) {
+  using Int = typename Ieee<T>::Int;
+  constexpr int kFraction = Ieee<T>::kFractionBits, kBias = Ieee<T>::kBias;
+  constexpr int kLift = kFraction / 2 * 2 + 2;  // even, and enough to make a subnormal normal
+  const T size = magnitude(x);
+  const bool subnormal = !kOrdinary && size < power_of_two<T>(1 - kBias);
+  const Int above_one = bits_of(subnormal ? size * power_of_two<T>(kLift) : size) - bits_of(T(1));
+  const Int rest = above_one & ((Int{root ? 2 : 1} << kFraction) - 1);
+  const T argument = bit_cast<T>(bits_of(T(1)) + rest);
+  const int exponent = int((above_one - rest) >> kFraction) - (subnormal ? kLift : 0);
+  if (kOrdinary) return {argument, exponent};
+  const bool extreme = (size == 0) | (size == kInfinity<T>);
+  return {is_nan(x) ? x : (extreme ? T(1) : argument),
+          extreme ? (size == 0 ? -4 * kBias : 4 * kBias) : exponent};
 }
 
 // The offset modulo the period, provided that the result is_within_period.

@@ -71,8 +71,6 @@ PACE_HD void map_arguments(Mode mode, const Bounds<T>& stored, const T (&x)[N], 
     PACE_EACH(e, N) {
       t[e] = x[e] < bounds.lowest ? bounds.first : (x[e] > bounds.highest ? bounds.last : x[e]);
     }
-  } else if (mode == Mode::kReciprocal) {
-    PACE_EACH(e, N) t[e] = reduce_binade(x[e]).argument;
   } else if (mode == Mode::kPeriodic) {
 #ifndef __CUDA_ARCH__
     // Without branches or calls, which nearly always suffices.
@@ -90,7 +88,10 @@ PACE_HD void map_arguments(Mode mode, const Bounds<T>& stored, const T (&x)[N], 
       t[e] = smaller(T(reduce_period(x[e], bounds.start, bounds.period)), bounds.last);
     }
   } else {
-    PACE_EACH(e, N) t[e] = reduce_two_binades(x[e]).argument;
+    by_size(true, x, [&](auto ordinary) {
+      PACE_EACH(e, N)
+      t[e] = reduce_binades<ordinary.value>(x[e], mode != Mode::kReciprocal).argument;
+    });
   }
 }
 
@@ -112,16 +113,18 @@ PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order,
     // The result goes as |x|^(halves / 2).
     const bool root = mode != Mode::kReciprocal;
     const int halves = (mode == Mode::kSqrt ? 1 : (root ? -1 : -2)) - 2 * order;
-    const int exponent_mask = root ? ~1 : ~0;
+
     const T negative_factor = order % 2 == 0 ? T(-1) : T(1);
     const T least_defined = root && !switches.hardware ? T(0) : -kInfinity<T>;
     const T eps = stored.eps;
-    PACE_EACH(e, N) {
-      const int exponent = (reduce_binade(x[e]).exponent & exponent_mask) * halves >> 1;
-      const T sign = bits_of(x[e]) < 0 ? negative_factor : T(1);
-      const T scaled = scale_by_power_of_two(y[e], exponent) * sign;
-      y[e] = x[e] < least_defined ? kNan<T> : (magnitude(x[e]) < eps ? T(0) : scaled);
-    }
+    by_size(order <= 1, x, [&](auto ordinary) {
+      PACE_EACH(e, N) {
+        const int exponent = reduce_binades<ordinary.value>(x[e], root).exponent * halves >> 1;
+        const T sign = bits_of(x[e]) < 0 ? negative_factor : T(1);
+        const T scaled = scale_by_power_of_two<ordinary.value>(y[e], exponent) * sign;
+        y[e] = x[e] < least_defined ? kNan<T> : (magnitude(x[e]) < eps ? T(0) : scaled);
+      }
+    });
   }
 }
 

@@ -14,6 +14,13 @@ struct Sums {
   PACE_DEVICE double* slot(int64_t index) const { return data + index % slots * size; }
 };
 
+// The total over each run of `lanes` lanes, which is a power of two.
+template <class T>
+PACE_DEVICE T sum_over_lanes(T value, int lanes) {
+  for (int reach = 1; reach < lanes; reach *= 2) value += __shfl_xor_sync(kAllLanes, value, reach);
+  return value;
+}
+
 // Adds a word to one in shared memory, on those lanes of the warp that are `adding`. That memory
 // has no floating-point atomics, and one wide compare-and-swap is far cheaper than one for each
 // slot.
@@ -83,8 +90,7 @@ struct GradientEngine {
       for (int copy = lane; copy < copies && i < size; copy += lanes) {
         total += partial[word * copies + ((copy + word * lanes) & (copies - 1))].slot[i % kSlots];
       }
-      for (int reach = 1; reach < lanes; reach *= 2)
-        total += __shfl_xor_sync(kAllLanes, total, reach);
+      total = sum_over_lanes(total, lanes);
       if (lane == 0 && total != 0) atomicAdd(slot + i, double(total));
     }
   }
@@ -101,19 +107,24 @@ struct GradientEngine {
     differentiate(slope, source.wants_x, x, g, grad_x,
                   [&](int index, const int (&piece)[N], const Slots<T, N>& terms) {
                     Word<T>* const column = own + (index << source.copies_log2);
-                    // A lane whose elements share a piece adds them up first, which spares smooth
-                    // input the contention.
+                    // Smooth input would make all warps contend for one piece's copies. So a warp
+                    // whose elements share a piece adds them up first, and then to a single copy.
+                    const int first_piece = __shfl_sync(kAllLanes, piece[0], 0);
                     bool one_piece = (~live & ((1 << N) - 1)) == 0;
-                    PACE_EACH(e, N) one_piece &= piece[e] == piece[0];
+                    PACE_EACH(e, N) one_piece &= piece[e] == first_piece;
                     const bool at_once = __all_sync(kAllLanes, one_piece);
                     PACE_EACH(e, N) {
                       Word<T> word;
                       PACE_EACH(s, kSlots) word.slot[s] = terms[s][e];
+                      bool adding = live >> e & 1;
                       if (e == 0 && at_once) {
-                        for (int other = 1; other < N; ++other)
-                          PACE_EACH(s, kSlots) word.slot[s] += terms[s][other];
+                        PACE_EACH(s, kSlots) {
+                          PACE_EACH(other, N - 1) word.slot[s] += terms[s][other + 1];
+                          word.slot[s] = sum_over_lanes(word.slot[s], kWarp);
+                        }
+                        adding = threadIdx.x % kWarp == threadIdx.x / kWarp;
                       }
-                      add_atomically(live >> e & 1, column + piece[e] * row, word);
+                      add_atomically(adding, column + piece[e] * row, word);
                       if (at_once) break;
                     }
                   });
@@ -208,9 +219,7 @@ __global__ void total_kernel(const Sums sums, const SumsLayout<T> layout, const 
     double total = 0;
     for (int slot = lane; slot < sums.slots; slot += kWarp)
       total += sums.data[int64_t(slot) * sums.size + i];
-    for (int reach = kWarp / 2; reach > 0; reach /= 2)
-      total += __shfl_xor_sync(kAllLanes, total, reach);
-    return total;
+    return sum_over_lanes(total, kWarp);
   };
   for (int i = thread_in_grid() / kWarp; i < coeffs; i += threads_in_grid() / kWarp) {
     const int piece = i / (layout.degree + 1), k = i % (layout.degree + 1);

@@ -32,6 +32,11 @@ template <class T>
 __global__ void prepare_kernel(const __grid_constant__ pace_table table, const pace_dtype x_dtype,
                                char* const plan) {
   __shared__ MapContest<T> contest;
+  wait_for_previous_kernel();
+  // The searches below would otherwise miss the cache one point at a time.
+  for (int i = threadIdx.x * 8; i <= smaller<int>(table.pieces, 4096); i += blockDim.x * 8) {
+    prefetch_line<Cache::kL1>(static_cast<const char*>(table.points) + i * table.point_stride);
+  }
   const PlanLayout layout = plan_layout<T>(table);
   auto* header = reinterpret_cast<PlanHeader<T>*>(plan);
   const BucketMap<T> map = choose_map(table, layout.buckets, BlockTeam{}, contest);
@@ -59,6 +64,7 @@ void launch_prepare(const Launcher& launcher, const pace_table& table, pace_dtyp
   const PlanLayout layout = plan_layout<T>(table);
   const int words = layout.pieces * Word<T>::count_for(layout.degree);
   Grid grid = scalar_grid(launcher.device(), larger(layout.buckets, words));
+  grid.starts_early = true;
   ++grid.blocks;  // to check the points meanwhile
   launcher.launch(prepare_kernel<T>, grid, table, x_dtype, plan);
 }
