@@ -15,11 +15,27 @@ project(
 
 subdir('libpace')
 
-if get_option('python')
+if get_option('editable')
+  custom_target(
+    output: 'pypace.pth',
+    command: ['echo', meson.project_source_root()],
+    capture: true,
+    install: true,
+    install_dir: python.get_install_dir(),
+    install_tag: 'python-runtime',
+  )
+elif get_option('python')
+  # exclude_directories takes no patterns.
+  caches = run_command(
+    'find',
+    meson.current_source_dir() / 'pypace',
+    ['-name', '__pycache__', '-printf', '%P\n'],
+    check: true,
+  )
   install_subdir(
     'pypace',
     install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__'],
+    exclude_directories: caches.stdout().split(),
     install_tag: 'python-runtime',
   )
 endif

@@ -31,7 +31,15 @@ subdir('src/cpu')
 if add_languages('cuda', native: false, required: get_option('cuda'))
   subdir('src/cuda')
 elif get_option('cuda').auto()
-  warning('nvcc was not found on PATH: building for the CPU only')
+  nvcc = find_program('nvcc', required: false)
+  if nvcc.found()
+    error(
+      nvcc.full_path(),
+      'cannot build a program, perhaps because the C++ compiler is too new for it (see the log).',
+      'To build for the CPU only, give meson -Dcuda=disabled or pip -Csetup-args=-Dcuda=disabled.',
+    )
+  endif
+  warning('nvcc was not found on PATH (try /usr/local/cuda/bin): building for the CPU only')
 endif
 
 if for_python

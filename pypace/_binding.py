@@ -12,7 +12,6 @@ except ImportError as missing:
         "pypace's compiled library is not installed: run `pip install .` in the checkout"
     ) from missing
 
-# The two are built side by side, so this holds for editable installs too.
 LIBRARY_DIR: str = os.path.dirname(os.path.abspath(declarations.__file__))
 
 ffi: Any = declarations.ffi
@@ -83,9 +82,7 @@ def build_info() -> BuildInfo:
 
 def get_include() -> str:
     """The folder that holds `pace.h`, for a C compiler's `-I`."""
-    from importlib.resources import files
-
-    return os.path.dirname(str(files("_libpace") / "include" / "pace.h"))
+    return os.path.join(LIBRARY_DIR, "include")
 
 
 def get_library_dir() -> str:

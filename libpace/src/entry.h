@@ -29,8 +29,8 @@ inline const GpuBackend& gpu_backend() {
   return cuda::backend();
 #else
   fail(PACE_ERROR_UNAVAILABLE,
-       "this libpace was built without CUDA, so it cannot use a GPU: put nvcc on PATH and build or "
-       "install it again");
+       "this libpace was built without CUDA, so it cannot use a GPU: put nvcc on PATH and build "
+       "it again (give pip --force-reinstall --no-cache-dir)");
 #endif
 }
 
