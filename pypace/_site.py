@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from pypace._dtypes import from_bits, require_supported
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_TABLE_ARRAYS = ("coeffs", "partition_points", "origins")
 
 
 class Site:
@@ -111,6 +114,11 @@ def host_values(value: Any, name: str) -> tuple[NDArray[Any], str]:
     array = library.adopt(value, name)
     view = library.view(array, name)
     require_supported(view.dtype, name)
+    if name in _TABLE_ARRAYS and math.prod(view.shape) > lib.PACE_MAX_COEFFS:  # before any copy
+        raise ValueError(
+            f"{name} has shape {view.shape}; the limits are {lib.PACE_MAX_PIECES} pieces, degree "
+            f"{lib.PACE_MAX_DEGREE} and {lib.PACE_MAX_COEFFS} coefficients"
+        )
     if view.device != CPU:
         return host_values(library.to_host(array), name)
     return from_bits(as_bits(view), view.dtype), view.dtype

@@ -77,6 +77,27 @@ def _open(capsule: Any, name: str) -> tuple[Any, int]:
     return managed.dl_tensor, managed.flags
 
 
+class _OnHost:
+    """A GPU array's own copy to the host. `np.from_dlpack` has no bfloat16, and needs NumPy 2.1."""
+
+    def __init__(self, array: Any) -> None:
+        try:
+            self._capsule = array.__dlpack__(max_version=(1, 0), dl_device=self.__dlpack_device__())
+            if _open(self._capsule, "the array")[0].device.device_type not in _HOST_DEVICES:
+                raise BufferError("it stayed on the GPU")
+        except (TypeError, BufferError) as error:
+            raise TypeError(
+                f"a {type(array).__name__} on a GPU cannot be read on the host ({error}): "
+                "copy it to the host first"
+            ) from None
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST_DEVICES[0], 0
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+
 class DLPack(Library):
     name = "dlpack"
     trusted = frees_in_stream_order = False
@@ -126,7 +147,7 @@ class DLPack(Library):
         return self.empty(view.shape, view.dtype, array)
 
     def to_host(self, array: Any) -> Any:
-        return np.from_dlpack(array, device="cpu")
+        return _OnHost(array)
 
     def current_stream(self, device: int) -> int:
         return _stream.get()

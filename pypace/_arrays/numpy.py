@@ -42,6 +42,14 @@ def named_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def _converted(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """As `astype`, but a broadcast array stays one: it may be far too large to write out."""
+    if type(array) is not np.ndarray or 0 not in array.strides:
+        return array.astype(dtype)
+    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    return np.broadcast_to(distinct.astype(dtype), array.shape)
+
+
 def as_bits(view: View) -> NDArray[Any]:
     """A host view's memory as unsigned integers, without a copy."""
     if 0 in view.shape:
@@ -71,8 +79,8 @@ class NumPy(Library):
             except ValueError as error:
                 raise ValueError(f"{name} is not an array of numbers: {error}") from None
         if value.dtype.kind in "iu":
-            return value.astype(np.float64)
-        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+            return _converted(value, np.float64)
+        return value if value.dtype.isnative else _converted(value, value.dtype.newbyteorder("="))
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         if not isinstance(array, np.ndarray):

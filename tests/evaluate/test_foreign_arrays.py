@@ -139,8 +139,23 @@ def test_foreign_tables(library, producer):
     assert library.numpy(pypace.pwpa(x, *table)).tolist() == [10, 30]
 
 
-def test_a_table_made_from_foreign_arrays():
-    assert pypace.Table(*map(Foreign, STEPS))([0.5, 2.5]).tolist() == [10, 30]
+def test_a_table_made_from_foreign_arrays(library):
+    table = pypace.Table(*(Foreign(library.array(part)) for part in STEPS))
+    assert table([0.5, 2.5]).tolist() == [10, 30]
+
+
+def test_a_table_asks_a_gpu_producer_for_a_host_copy():
+    coeffs, fields = STEPS[0].astype("bfloat16"), {"code": 4, "bits": 16}
+    on_host = Handmade(coeffs, (3, 1), **fields)
+
+    class Copying(Handmade):
+        def __dlpack__(self, dl_device=None, **options):
+            return on_host.__dlpack__() if dl_device == (CPU, 0) else super().__dlpack__()
+
+    table = pypace.Table(Copying(np.zeros_like(coeffs), (3, 1), device=CUDA, **fields), STEPS[1])
+    assert (table.dtype, table([0.5, 2.5]).tolist()) == ("bfloat16", [10, 30])
+    with pytest.raises(TypeError, match="copy it to the host"):
+        pypace.Table(Handmade(coeffs, (3, 1), device=CUDA, **fields), STEPS[1])
 
 
 @pytest.mark.parametrize("way", ["aos", "host", "table"])
@@ -240,7 +255,8 @@ def test_a_gpu_export_on_a_machine_without_one(way):
         if way == "table"
         else lambda x, out: pypace.pwpa(x, coeffs, points, out=out)
     )
-    with pytest.raises((RuntimeError, ValueError), match=r"CUDA|GPU"):
+    cause = "CUDA|GPU" if way == "table" or "cuda" in pypace.build_info().backends else "nvcc"
+    with pytest.raises((RuntimeError, ValueError), match=cause):
         call(x, out=out)
 
 

@@ -9,8 +9,8 @@ import pytest
 import libraries
 import oracle
 import pypace
-from calls import each_way, evaluator, main_ways
-from helpers import random_table
+from calls import STEPS, each_way, evaluator, main_ways
+from helpers import random_table, run_python
 
 MEGABYTE = 2**20
 
@@ -74,6 +74,46 @@ def test_dropped_tables_give_their_gpu_memory_back(rng):
             pypace.Table(*table)(x)
     library.synchronize()
     assert pool.total_bytes() < 150 * table[0].nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["host", "table"])
+def test_the_call_after_running_out_of_gpu_memory(way):
+    library = libraries.get("cupy")
+    cuda, x = library.cupy.cuda, library.array(np.full(2**17, 2.5, "float32"))
+    for room in (1, x.nbytes):  # for nothing, then for only one of the table and the result
+        function, pool = evaluator(way, library, *STEPS), cuda.MemoryPool()
+        pool.set_limit(size=room)
+        with cuda.using_allocator(pool.malloc), pytest.raises(MemoryError):
+            function(x)
+        assert (library.numpy(function(x)) == 30).all()
+
+
+def test_limits_are_refused_under_a_memory_cap():
+    """Broadcast arrays take no memory, unless they are converted before being measured."""
+    program = """
+import resource, ml_dtypes, numpy as np, pypace, pytest
+fit, from_words = pypace.fit, pypace.hardware.from_words
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**27,) * 2)
+
+def refused(function, *arguments, **options):
+    with pytest.raises(ValueError, match=r"\\d"):
+        function(*arguments, **options)
+
+for dtype in ("float32", "bfloat16", "int8", ">f8"):
+    huge = lambda *shape: np.broadcast_to(np.ones(1, dtype), shape)
+    n = 2**32
+    for table in [(huge(n, 4), huge(n + 1)), (huge(2, n), huge(3)), ([[1]], huge(n))]:
+        refused(pypace.Table, *table)
+        refused(pypace.pwpa, [0.0], *table)
+    refused(pypace.Table, [[1]], [0, 1], origins=huge(2**32))
+refused(fit, "gelu", pieces=2**32)
+refused(fit, "gelu", degree=2**32)
+refused(from_words, [0], dtype="float32", degree=2**32, pieces=2**32)
+print(pypace.pwpa(0.5, [[2, 0]], [0, 1]))
+"""
+    assert run_python("-c", program) == "1.0\n"
 
 
 def test_calls_and_tables_leak_no_host_memory(rng):

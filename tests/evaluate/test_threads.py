@@ -1,6 +1,7 @@
 """Threads and child processes."""
 
 import contextlib
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,6 +54,24 @@ def test_each_thread_keeps_its_own_table_and_errors(library):
                 pypace.pwpa(x, np.ones((199, 1)), bad_points)
 
     in_threads(work)
+
+
+def test_threads_repeat_calls_while_the_cache_of_them_overflows(library):
+    table = pypace.Table([[2.0, 0.0]], [0, 1])
+
+    def work(index):
+        with library.use(library.new_stream()[0]) if library.on_gpu else contextlib.nullcontext():
+            for count in range(1, 100):
+                x = library.array(np.full(count, index, "float32"))
+                for y in [table(x, gate=x) for _ in range(3)]:
+                    assert (library.numpy(y) == 2 * index**2).all()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        in_threads(work)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -1,0 +1,119 @@
+"""What pypace must survive on the mock GPUs: scenarios.py NAME."""
+
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mock_cuda import Device, OutOfMemoryError, Stream, asarray, current, gpus
+
+# isort: split
+import pypace
+
+COUNTS = 8, 2**17 + 3
+
+
+def constant(value):
+    return np.float32([[value]]), np.float32([0, 1])
+
+
+def ones(count=8):
+    return asarray(np.ones(count, "float32"))
+
+
+def ways(value):
+    """Functions of x that give `value` for ones."""
+    table, on_device = pypace.Table(*constant(value)), [asarray(a) for a in constant(value)]
+    return [
+        table,
+        lambda x, **options: table(x, gate=x, **options),
+        lambda x, **options: pypace.pwpa(x, *constant(value), **options),
+        lambda x, **options: pypace.pwpa(x, *on_device, **options),
+    ]
+
+
+def x_on_the_gpu_that_is_not_current():
+    with Device(1):
+        functions, inputs, stream = ways(7), list(map(ones, COUNTS)), Stream()
+    for function, x, given in itertools.product(functions, inputs, [None, None, stream.ptr] * 2):
+        y = function(x, stream=given)
+        assert (y.device.id, current.device) == (1, 0)
+        assert (y.get() == 7).all()
+
+
+def one_table_on_both_gpus():
+    table = pypace.Table(*constant(7))
+    for device, count in itertools.product([0, 1, 0, 1], COUNTS):
+        with Device(device):
+            assert (table(ones(count)).get() == 7).all()
+
+
+def arrays_on_different_gpus():
+    table, x = pypace.Table(*constant(7)), ones()
+    with Device(1):
+        other, coeffs = ones(), asarray(constant(7)[0])
+    table(x, gate=x)
+    for call in (
+        lambda: table(x, gate=other),
+        lambda: table(x, out=other),
+        lambda: pypace.pwpa(x, coeffs, [0, 1]),
+    ):
+        with pytest.raises(ValueError, match="GPU 1, but x is on GPU 0"):
+            call()
+    assert (other.get() == 1).all()
+    assert (table(x, gate=x).get() == 7).all()
+
+
+def tables_dropped_in_flight():
+    streams, x, results = [Stream.null, Stream(), Stream()], ones(), []
+    for value, (home, other) in enumerate(itertools.product(streams, repeat=2)):
+        for successor in range(2):
+            table = pypace.Table(*constant(value - successor / 2))
+            table(x, stream=home.ptr)
+            results.append((table(x, stream=other.ptr), value - successor / 2))
+            del table
+    assert all((y.get() == value).all() for y, value in results)
+
+
+def dropped_tables_leak_nothing():
+    x, stream = ones(), Stream()
+    for _ in range(300):
+        table = pypace.Table(*constant(7))
+        table(x)
+        table(x, stream=stream.ptr)
+    assert len(gpus[0].blocks) < 8
+
+
+def out_of_memory_at_every_allocation():
+    for count, way, allowed in itertools.product(COUNTS, range(4), range(3)):
+        function, x = ways(allowed + 2)[way], ones(count)
+        for _ in range(2):  # a first call, then a repeated one
+            gpus[0].allocations_left = allowed
+            try:
+                assert (function(x).get() == allowed + 2).all()
+                assert allowed > 0
+            except OutOfMemoryError:
+                assert current.streams == {}
+            gpus[0].allocations_left = float("inf")
+            assert (function(x).get() == allowed + 2).all()
+
+
+def threads_on_their_own_streams_and_gpus():
+    table = pypace.Table([[2.0, 0.0]], [0, 1])
+
+    def work(index):
+        with Device(index % 2), Stream():
+            x = asarray(np.full(8, index, "float32"))
+            results = [(table(x), table(x, gate=x)) for _ in range(15)]
+        assert all((y.get() == 2 * index).all() for y, _ in results)
+        assert all((gated.get() == 2 * index**2).all() for _, gated in results)
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(12)))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("survived")
