@@ -67,6 +67,7 @@ struct GradientEngine {
     bool wants_x;
   };
   static constexpr int kPacks = 1, kSlots = Word<T>::kSlots;
+  static constexpr int N = kPackSize<S>;  // as a local, it crashes nvcc 12.0
 
   const Source& source;
   ArrangedTable<T> slope;
@@ -98,7 +99,6 @@ struct GradientEngine {
   template <class Unit>
   PACE_DEVICE void operator()(Pack (&packs)[1], bool, const Pack (&grad_out)[1],
                               const Unit& unit) const {
-    constexpr int N = kPackSize<S>;
     T x[N], g[N], grad_x[N] = {};
     widen<S>(packs, dtype, x);
     widen<S>(grad_out, dtype, g);
