@@ -1,13 +1,15 @@
-"""Checks on the plain arguments that fitting, hardware and files share."""
+"""Checks on the plain arguments that tables, fitting, hardware and files share."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from pypace._definition import _require_choice as require_choice
 
-__all__ = ["checked_count", "dtype_name", "require_choice"]
+def require_choice(value: object, choices: Collection[object], name: str) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
 def checked_count(value: Any, name: str, least: int, most: int | None = None) -> int:

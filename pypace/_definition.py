@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pypace._arguments import require_choice
 from pypace._binding import check, lib
 from pypace._dtypes import CODES, arithmetic_dtype, require_supported, round_to, to_bits
 from pypace._form import ARITHMETICS, OUTSIDE, REDUCTIONS, Form, Modes, pieces_and_degree
@@ -26,11 +26,6 @@ def _frozen(values: NDArray[Any], dtype: str, name: str) -> NDArray[Any]:
     if not np.array_equal(rounded, values, equal_nan=True):
         raise ValueError(f"{name} must be exact in {dtype}: round them first")
     return np.frombuffer(rounded.tobytes(), rounded.dtype).reshape(rounded.shape)
-
-
-def _require_choice(value: object, choices: Collection[object], name: str) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,9 +48,9 @@ class Definition:
 
     def __post_init__(self) -> None:
         require_supported(self.dtype, "the table")
-        _require_choice(self.outside, OUTSIDE, "outside")
-        _require_choice(self.reduction, REDUCTIONS, "reduction")
-        _require_choice(self.arithmetic, ARITHMETICS, "arithmetic")
+        require_choice(self.outside, OUTSIDE, "outside")
+        require_choice(self.reduction, REDUCTIONS, "reduction")
+        require_choice(self.arithmetic, ARITHMETICS, "arithmetic")
         pieces, degree = pieces_and_degree(self.coeffs.shape, self.points.shape)
         points_dtype = require_supported(self.points.dtype.name, "partition_points")
         checked = {

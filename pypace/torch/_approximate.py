@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,13 +15,14 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from pypace._table import Table
 from pypace.torch import _stack, _stand_ins
-from pypace.torch._functions import Function, Nature, identify, opened, reduced, scripts_in
+from pypace.torch._functions import Function, Nature, identify, opened, reduced
+from pypace.torch._origins import CONSTANT, Origins
 from pypace.torch._report import KINDS, Report, Site
 from pypace.torch._rules import RULES, Call, Exact, Rule
+from pypace.torch._scripts import scripts_in
 from pypace.torch._tables import Tables
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CONSTANT = "constant"
 
 
 class _Setup(NamedTuple):
@@ -33,38 +33,6 @@ class _Setup(NamedTuple):
     stand_ins: list[tuple[torch.nn.Module, Callable[..., Any]]]
     kinds: tuple[str, ...]
     tables: Tables
-
-
-class _Origins:
-    """Where tensors come from: `_CONSTANT`, or the kind whose exp or root they carry."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
-
-    def concern(self, args: tuple[Any, ...]) -> bool:
-        """A quick test, which spares most calls `follow`."""
-        return not self._known.keys().isdisjoint(map(id, args))
-
-    def of(self, value: Any) -> str | None:
-        entry = self._known.get(id(value))
-        return entry[1] if entry is not None and entry[0]() is value else None
-
-    def mark(self, value: Any, origin: str | None) -> None:
-        known, key = self._known, id(value)
-        if origin is None:
-            known.pop(key, None)
-        elif isinstance(value, torch.Tensor):
-            known[key] = weakref.ref(value, lambda _: known.pop(key, None)), origin
-
-    def follow(self, function: Function, args: Iterable[Any], result: Any) -> None:
-        """Marks the result of a call that was not replaced."""
-        origins = {self.of(arg) for arg in args if isinstance(arg, torch.Tensor)}
-        if origins == {_CONSTANT}:
-            self.mark(result, _CONSTANT)
-        elif function.nature is Nature.CARRIER or function.name == "div":
-            self.mark(result, next(iter(sorted(o for o in origins if o and o != _CONSTANT)), None))
-        elif function.in_place:
-            self.mark(next(iter(args), None), None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,7 +60,7 @@ class _Mode(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.setup, self.report, self.last, self.around = setup, report, last, around
-        self.origins = _Origins()
+        self.origins = Origins()
         self.non_linear: Callable[..., torch.Tensor | None] = _Mode._non_linear
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes seconds
             self.non_linear = torch.compiler.disable(self.non_linear)  # type: ignore[no-untyped-call]
@@ -120,12 +88,24 @@ class _Mode(TorchFunctionMode):
         elif function.nature is Nature.COMPOSITE and inspect.isfunction(func):
             with self:
                 return opened(func)(*args, **kwargs)
+        elif function.nature is Nature.PIECEWISE and self._is_activation(args):
+            self.non_linear(self, func, function, args, kwargs)  # to be reported
         result = func(*args, **kwargs)
         if function.nature is Nature.CONSTANT:
-            self.origins.mark(result, _CONSTANT)
+            self.origins.mark(result, CONSTANT)
         elif self.origins.concern(args):
             self.origins.follow(function, (*args, *kwargs.values()), result)
         return result
+
+    def _is_activation(self, args: tuple[Any, ...]) -> bool:
+        """Whether an argument holds floats that are no constant, and carry no exp or root."""
+        return any(
+            isinstance(arg, torch.Tensor)
+            and arg.is_floating_point()
+            and arg.ndim > 0
+            and self.origins.of(arg) is None
+            for arg in args
+        )
 
     def _non_linear(
         self, func: Any, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -192,7 +172,7 @@ class _Mode(TorchFunctionMode):
         ):
             raise Exact("its input is not a dense floating-point tensor")
         origin = self.origins.of(operand)
-        if rule.is_step and origin == _CONSTANT:
+        if rule.is_step and origin == CONSTANT:
             raise Exact("it does not depend on the model's input")
         if rule.is_step and operand.ndim == 0 and origin is None:
             raise Exact("its input is a single number")

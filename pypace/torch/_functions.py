@@ -24,14 +24,20 @@ class Nature(enum.Enum):
     """Makes a tensor that does not depend on the model's input."""
     CARRIER = enum.auto()
     """May stand between an exp or a root and the division by it."""
+    PIECEWISE = enum.auto()
+    """Has a kink or a jump. It is reported, unless it only guards an exp or a root."""
 
 
 _NAMES = {
     Nature.COMPOSITE: "multi_head_attention_forward normalize softmin gumbel_softmax tanhshrink",
     Nature.CONSTANT: "arange linspace logspace",
     Nature.CARRIER: """
-        add radd sum mean mul rmul clamp clamp_min clip maximum to float type_as contiguous view
-        reshape unsqueeze expand expand_as getitem""",
+        add radd sum mean mul rmul to float double half bfloat16 type type_as contiguous clone view
+        reshape flatten squeeze unsqueeze transpose permute expand expand_as repeat getitem
+        masked_fill where tril triu cumsum""",
+    Nature.PIECEWISE: """
+        clamp clamp_min clamp_max clip maximum minimum fmax fmin abs absolute sign sgn heaviside
+        floor ceil round trunc frac fmod remainder mod gt ge lt le""",
     Nature.NON_LINEAR: """
         pow rpow rdiv float_power hardtanh relu6 hardsigmoid hardshrink softshrink softsign
         threshold prelu rrelu log_softmax logsumexp logcumsumexp logaddexp logaddexp2
@@ -45,7 +51,8 @@ _NAMES = {
         scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu
         scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention
         log log2 log10 log1p logit xlogy xlog1py entr exp2 expm1 erfc erfcx erfinv ndtr ndtri
-        log_ndtr lgamma gammaln digamma i0 sinc polar sin cos tan sinh cosh asin acos atan atan2
+        log_ndtr lgamma gammaln digamma polygamma
+        mvlgamma igamma igammac i0 sinc polar sin cos tan sinh cosh asin acos atan atan2
         asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh""",
 }
 _NATURES = {name: nature for nature, names in _NAMES.items() for name in names.split()}
@@ -78,10 +85,13 @@ def identify(function: Callable[..., Any]) -> Function:
             return Function(spelled, Nature.OTHER, False)
         if namespace not in _TRANSPARENT_NAMESPACES:  # it may hold anything
             return Function(f"{namespace}::{spelled}", Nature.NON_LINEAR, False)
-    name = spelled.strip("_").removeprefix("special_").removeprefix("linalg_")
+    bare = spelled.strip("_")
+    name = bare.removeprefix("special_").removeprefix("linalg_")
     name = _ALIASES.get(name, name)
+    is_listed = _NATURES.get(name.removeprefix("foreach_")) is Nature.NON_LINEAR
+    unlisted = Nature.NON_LINEAR if is_listed or bare.startswith("special_") else Nature.OTHER
     in_place = spelled in _IN_PLACE or (spelled.endswith("_") and not spelled.endswith("__"))
-    return Function(name, _NATURES.get(name, Nature.OTHER), in_place)
+    return Function(name, _NATURES.get(name, unlisted), in_place)
 
 
 @functools.cache
@@ -112,14 +122,3 @@ def reduced(
             if root := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
                 return root, args[:1], {k: v for k, v in kwargs.items() if k != "exponent"}
     return name, args, kwargs
-
-
-def scripts_in(module: torch.nn.Module, name: str) -> list[str]:
-    """The TorchScript that a module is, holds or names in its `forward`, which no mode sees."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return [name]
-    forward = inspect.unwrap(type(module).forward)
-    values = list(vars(module).values())
-    if inspect.isfunction(forward):
-        values += map(forward.__globals__.get, forward.__code__.co_names)
-    return [str(value.name) for value in values if isinstance(value, torch._C.ScriptFunction)]

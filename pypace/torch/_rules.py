@@ -159,7 +159,7 @@ def _attention(
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    scores = masked = (query * scale) @ key.transpose(-2, -1)
+    scores = masked = _scores(query, key, scale)
 
     # The mask is small beside the scores, so all that can be done to it alone is.
     mask, blind = _combined_mask(attn_mask, is_causal, scores), None
@@ -181,8 +181,21 @@ def _attention(
     call.saw("softmax", scores)
     if dropout_p:
         weights = torch.dropout(weights, dropout_p, train=True)
-    y = weights @ value
+    y = weights.to(value.dtype) @ value
     return y if blind is None else torch.where(blind, 0, y)
+
+
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """In float32 at least, as fused attention keeps them: 16 bits overflow or blur large scores.
+
+    On a GPU, bfloat16 stays as it is, as in eager attention, where widening doubles the traffic.
+    """
+    device = "cuda" if query.is_cuda else "cpu"
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    if query.is_cuda and dtype == torch.bfloat16:
+        return (query * scale) @ key.transpose(-2, -1)
+    with torch.autocast(device, enabled=False):
+        return (_wide(query) * scale) @ _wide(key).transpose(-2, -1)
 
 
 def _combined_mask(mask: Tensor | None, is_causal: bool, scores: Tensor) -> Tensor | None:
@@ -283,7 +296,8 @@ def _group_norm(
 def _root_of_square(call: Call, exact: Tensor) -> Tensor:
     # The floor keeps the gradient at 0 finite, as it is in PyTorch.
     square = _wide(exact).square()
-    return call.table("sqrt", square.clamp(min=torch.finfo(square.dtype).tiny)).to(exact.dtype)
+    root = call.table("sqrt", square.clamp(min=torch.finfo(square.dtype).tiny)).to(exact.dtype)
+    return torch.where(exact == 0, exact, root)
 
 
 def _std(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 
-from pypace._arrays.torch import dtype_name
+from pypace._arguments import checked_count, dtype_name, require_choice
 from pypace._dtypes import require_supported
 from pypace._form import ARITHMETICS
 from pypace._operators.steps import widened
@@ -42,18 +41,13 @@ class Tables:
                 raise TypeError(f"tables[{name!r}] is a {type(table).__name__}; expected a Table")
             if name in _ROLES:
                 _plans_for(table, name)
-        for name, value, least in (("pieces", pieces, 1), ("degree", degree, 0)):
-            if not hasattr(value, "__index__"):
-                raise TypeError(f"{name} is {value!r}; expected an integer")
-            if operator.index(value) < least:
-                raise ValueError(f"{name} is {value}; expected {least} or more")
-        if arithmetic not in ARITHMETICS:
-            raise ValueError(f"arithmetic is {arithmetic!r}; expected 'wide' or 'pace'")
-        if isinstance(dtype, torch.dtype):
+        pieces, degree = checked_count(pieces, "pieces", 1), checked_count(degree, "degree", 0)
+        require_choice(arithmetic, ARITHMETICS, "arithmetic")
+        if dtype is not None:
             dtype = require_supported(dtype_name(dtype), "the table")
         self._tables = dict(own)
         self._fit = functools.partial(
-            _fitted, pieces=int(pieces), degree=int(degree), arithmetic=arithmetic, dtype=dtype
+            _fitted, pieces=pieces, degree=degree, arithmetic=arithmetic, dtype=dtype
         )
 
     def __getitem__(self, name: str) -> Table:

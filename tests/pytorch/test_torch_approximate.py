@@ -207,6 +207,57 @@ def test_a_half_precision_mask_does_not_overflow_into_nan():
     assert_close(y, query)
 
 
+@pytest.mark.parametrize(("name", "size"), [("float16", 200), ("bfloat16", 8)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_large_attention_scores_are_not_rounded_to_16_bits(name, size, autocast):
+    model, dtype = Calls(F.scaled_dot_product_attention), getattr(torch, name)
+    query = torch.full((1, 3, 16), size, dtype=dtype)
+    key, value = query + (data((1, 3, 16)) / 40).to(dtype), data((1, 3, 16), seed=2).to(dtype)
+    exact = model(query.double(), key.double(), value.double())
+    with approximate(model, **FINE), torch.autocast("cpu", dtype, enabled=autocast):
+        y = model(query, key, value)
+    assert_close(y, exact.to(dtype), rtol=0.02, atol=0.02)
+
+
+def test_the_norm_of_zeros_is_zero():
+    model = Calls(lambda x: x.norm(dim=-1))
+    with approximate(model, **COARSE):
+        y, gradient = gradients(model, torch.zeros(2, 3))
+    assert (y.count_nonzero(), gradient.count_nonzero()) == (0, 0)
+
+
+def test_the_division_of_a_masked_softmax_is_replaced_too():
+    def masked_softmax(x):
+        weights = x.exp().masked_fill(torch.arange(6) > 3, 0)
+        return weights / weights.sum(-1, keepdim=True).clamp(min=1e-9)
+
+    model = Calls(masked_softmax)
+    with approximate(model, **FINE) as report:
+        y = model(data())
+    assert (report.replaced["softmax"], report.left_exact) == (1, {})
+    assert_close(y, model(data()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_named_behind_helpers_and_methods():
+    scripted = torch.jit.script(hand_softmax)
+
+    def helper(x):
+        return scripted(x)
+
+    class Indirect(nn.Module):
+        def forward(self, x):
+            return self.weigh(x)
+
+        def weigh(self, x):
+            return helper(x)
+
+    for model in (Indirect(), Calls(functools.partial(helper))):
+        with approximate(model) as report:
+            model(data())
+        assert report.left_exact == {"hand_softmax": 1}
+
+
 def test_attention_dropout():
     model = Calls(functools.partial(F.scaled_dot_product_attention, dropout_p=0.5))
     with approximate(model, **FINE):
@@ -245,8 +296,14 @@ def test_multi_head_attention_that_returns_its_weights():
         ("prelu", nn.PReLU()),
         ("lstm", lambda x, lstm=nn.LSTM(6, 3): lstm(x)[0]),  # noqa: B008
         ("sin", torch.sin),
-        ("pow", lambda x: x.abs() ** 1.5),
-        ("div", lambda x: x / (1 + x.abs())),
+        ("pow", lambda x: (x * x) ** 1.5),
+        ("div", lambda x: x / (1 + x * x)),
+        ("clamp", lambda x: x.clamp(min=0)),
+        ("maximum", lambda x: torch.maximum(torch.tensor(0.0), x)),
+        ("gt", lambda x: torch.where(x > 0, x, x / 10)),
+        ("abs", abs),
+        ("bessel_j0", torch.special.bessel_j0),
+        ("foreach_sigmoid", lambda x: torch._foreach_sigmoid([x])[0]),
         ("tanh", lambda x: x.long().tanh()),
         ("exp", lambda x: x * torch.exp(torch.arange(6.0) * -0.5)),
         ("sqrt", lambda x: x * torch.tensor(6.0).sqrt()),

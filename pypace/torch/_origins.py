@@ -1,0 +1,45 @@
+"""Follows an exp or a root that is spelled out by hand to the division that completes it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from pypace.torch._functions import Function, Nature
+
+CONSTANT = "constant"
+
+
+class Origins:
+    """Where tensors come from: `CONSTANT`, or the kind whose exp or root they carry."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+
+    def concern(self, args: tuple[Any, ...]) -> bool:
+        """A quick test, which spares most calls `follow`."""
+        return not self._known.keys().isdisjoint(map(id, args))
+
+    def of(self, value: Any) -> str | None:
+        entry = self._known.get(id(value))
+        return entry[1] if entry is not None and entry[0]() is value else None
+
+    def mark(self, value: Any, origin: str | None) -> None:
+        known, key = self._known, id(value)
+        if origin is None:
+            known.pop(key, None)
+        elif isinstance(value, torch.Tensor):
+            known[key] = weakref.ref(value, lambda _: known.pop(key, None)), origin
+
+    def follow(self, function: Function, args: Iterable[Any], result: Any) -> None:
+        """Marks the result of a call that was not replaced."""
+        origins = {self.of(arg) for arg in args if isinstance(arg, torch.Tensor)}
+        if origins == {CONSTANT}:
+            self.mark(result, CONSTANT)
+        elif function.nature in (Nature.CARRIER, Nature.PIECEWISE) or function.name == "div":
+            self.mark(result, next(iter(sorted(o for o in origins if o and o != CONSTANT)), None))
+        elif function.in_place:
+            self.mark(next(iter(args), None), None)
