@@ -9,6 +9,7 @@ import numpy as np
 
 from pypace._arrays.base import View
 from pypace._arrays.dlpack import DLPack
+from pypace._arrays.numpy import LIBRARY as NUMPY
 
 
 class Jax(DLPack):
@@ -20,13 +21,14 @@ class Jax(DLPack):
                 f"{name} is traced by JAX, but its values are needed here: for a traced table, "
                 "call pypace.pwpa on a JAX array"
             )
-        if len(value.devices()) == 1:
-            return value
-        with jax.ensure_compile_time_eval():  # DLPack cannot export several devices' memory
-            return jax.device_put(np.asarray(value), value.addressable_shards[0].device)
+        return value
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
-        return super().view(self.adopt(array, name), name, stream)._replace(writable=False)
+        if len(self.adopt(array, name).devices()) == 1:
+            return super().view(array, name, stream)._replace(writable=False)
+        # DLPack cannot export several devices' memory, and a copy gathered on a GPU could be freed
+        # before the kernel has read it.
+        return NUMPY.view(np.asarray(array), name)._replace(writable=False)
 
     def to_host(self, array: Any) -> Any:
         return np.asarray(array)
