@@ -200,14 +200,15 @@ struct LargeTable : BatchTable<T> {
   }
 };
 
-// A table of at most kVectors vectors of pieces, with no rules, for a group of elements. With so
-// much known, the compiler keeps the whole evaluation in registers.
-template <class T, int kVectors>
+// A table of at most kVectors vectors of pieces, with no rules, for kGroups groups of elements.
+// With so much known, the compiler keeps the whole evaluation in registers.
+template <class T, int kVectors, int kGroups>
 struct SmallTable {
   static constexpr bool kMayBeNarrow = false;
   static constexpr int kLength = larger(kVectors * kLanes<T>, kShortestColumn);
-  using Group = T[kGroup<T>];
-  using Pieces = int[kGroup<T>];
+  static constexpr int kCount = kGroups * kGroup<T>;
+  using Group = T[kCount];
+  using Pieces = int[kCount];
   int degree, order;
   Switches switches;
   const Bounds<T>* bounds;
@@ -224,11 +225,11 @@ struct SmallTable {
         columns(table.columns) {}
 
   PACE_INLINE void find(const Group& key, Pieces& piece) const {
-    search_tree<kVectors * kLanes<T>, kTreeGroup>(tree, leaves, key, piece);
+    search_tree<kVectors * kLanes<T>, kGroups * kTreeGroup>(tree, leaves, key, piece);
   }
 
   PACE_INLINE void read_column(int column, const Pieces& piece, Group& values) const {
-    PACE_EACH_UNROLLED(v, kTreeGroup) {
+    PACE_EACH_UNROLLED(v, kGroups * kTreeGroup) {
       const Indices<T> at = load_indices<T>(piece + v * kLanes<T>);
       store_as(values + v * kLanes<T>, pick<kVectors>(columns + column * kLength, at));
     }
@@ -237,10 +238,10 @@ struct SmallTable {
   PACE_INLINE void subtract_origins(const Pieces& piece, Group& t) const {
     Group origins;
     read_column(0, piece, origins);
-    PACE_EACH(e, kGroup<T>) t[e] -= origins[e];
+    PACE_EACH(e, kCount) t[e] -= origins[e];
   }
 
-  PACE_INLINE void fetch(const Pieces& piece, int index, Slots<T, kGroup<T>>& slots) const {
+  PACE_INLINE void fetch(const Pieces& piece, int index, Slots<T, kCount>& slots) const {
     PACE_EACH_UNROLLED(s, Word<T>::kSlots) {
       read_column(1 + index * Word<T>::kSlots + s, piece, slots[s]);
     }
@@ -248,13 +249,13 @@ struct SmallTable {
 };
 
 // Calls visit(a SmallTable) if one of at most kMost vectors suits this table, and says if it did.
-template <int kMost, int kVectors = 1, class T, class Visit>
+template <int kMost, int kGroups, int kVectors = 1, class T, class Visit>
 PACE_INLINE bool with_small_table(const CpuTable<T>& table, Visit visit) {
   if constexpr (kVectors <= smaller(kMost, kColumnVectors)) {
     if (!table.columns || table.switches.hardware) return false;
     if (table.leaves > kVectors * kLanes<T>)
-      return with_small_table<kMost, 2 * kVectors>(table, visit);
-    visit(SmallTable<T, kVectors>(table));
+      return with_small_table<kMost, kGroups, 2 * kVectors>(table, visit);
+    visit(SmallTable<T, kVectors, kGroups>(table));
     return true;
   }
   return false;

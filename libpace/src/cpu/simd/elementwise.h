@@ -89,17 +89,25 @@ PACE_INLINE void store_group(const CpuTable<T>& table, const char* x, const T* t
   has_new_nan(t, values) ? redo_group(table, x, y) : copy_batch<T, kGroup<T>>(values, y);
 }
 
+// Returns the bytes done.
 template <class T, class Table>
-PACE_STAGE void evaluate_small_pieces(Table table, const CpuTable<T>& source, const char* t,
-                                      int64_t bytes, char* y) {
+PACE_STAGE int64_t evaluate_small_pieces(Table table, const CpuTable<T>& source, const char* t,
+                                         int64_t bytes, char* y) {
   table.switches.mode = Mode::kExtend;
   table.switches.hardware = false;
-  for (int64_t at = 0; at < bytes; at += kGroup<T> * sizeof(T)) {
-    T arguments[kGroup<T>], values[kGroup<T>];
-    copy_batch<T, kGroup<T>>(t + at, arguments);
+  constexpr int N = Table::kCount, kBytes = N * sizeof(T);
+  int64_t at = 0;
+  for (; at + kBytes <= bytes; at += kBytes) {
+    T arguments[N], values[N];
+    copy_batch<T, N>(t + at, arguments);
     evaluate<Infinities::kIgnored>(table, arguments, values);
-    store_group(source, t + at, arguments, values, y + at);
+    PACE_EACH_UNROLLED(group, N / kGroup<T>) {
+      const int e = group * kGroup<T>;
+      store_group(source, t + at + e * sizeof(T), arguments + e, values + e,
+                  y + at + e * sizeof(T));
+    }
   }
+  return at;
 }
 
 template <class T>
@@ -128,9 +136,10 @@ PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments,
   const char* t = static_cast<const char*>(arguments);
   char* y = static_cast<char*>(values);
   const int64_t bytes = count * sizeof(T);
-  const auto small = [&](auto held) { evaluate_small_pieces(held, table, t, bytes, y); };
-  if (with_small_table<4>(table, small)) return;
   int64_t at = 0;
+  constexpr int kGroups = kVectorBytes == 64 ? 2 : 1;  // as the registers allow
+  with_small_table<4, kGroups>(
+      table, [&](auto small) { at = evaluate_small_pieces(small, table, t, bytes, y); });
   constexpr int kLargeBytes = LargeTable<T>::kFound * sizeof(T);
   if (kTreeVectors > 0 && !table.switches.hardware) {
     for (; at + kLargeBytes <= bytes; at += kLargeBytes)

@@ -57,7 +57,7 @@ PACE_STAGE void weigh_small(Table table, const Batch<T>& greatest, const Stretch
 template <class T>
 PACE_STAGE void weigh(const CpuTable<T>& exp, const Batch<T>& greatest, const Stretch<T>& stretch) {
   const auto small = [&](auto table) { weigh_small(table, greatest, stretch); };
-  if (exp.switches.mode == Mode::kExp && with_small_table<2>(exp, small)) return;
+  if (exp.switches.mode == Mode::kExp && with_small_table<2, 1>(exp, small)) return;
   weigh_with<kBatch>(BatchTable<T>(exp), greatest, stretch);
 }
 
