@@ -37,7 +37,7 @@ _stream: ContextVar[int] = ContextVar("pypace_stream", default=0)
 def _export(array: Any, **options: Any) -> Any:
     try:
         return array.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:  # a producer from before DLPack 1.0
+    except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
         return array.__dlpack__(**options)
 
 
@@ -85,7 +85,7 @@ class _OnHost:
             self._capsule = array.__dlpack__(max_version=(1, 0), dl_device=self.__dlpack_device__())
             if _open(self._capsule, "the array")[0].device.device_type not in _HOST_DEVICES:
                 raise BufferError("it stayed on the GPU")
-        except (TypeError, BufferError) as error:
+        except (TypeError, NotImplementedError, BufferError) as error:
             raise TypeError(
                 f"a {type(array).__name__} on a GPU cannot be read on the host ({error}): "
                 "copy it to the host first"

@@ -39,6 +39,15 @@ class OldForeign(Foreign):
         return super().__dlpack__(stream=stream)
 
 
+class HalfUpdatedForeign(Foreign):
+    """Knows DLPack 1.0's keywords and refuses them, as array-api-strict does over NumPy 1."""
+
+    def __dlpack__(self, *, stream=None, **options):
+        if options:
+            raise NotImplementedError
+        return super().__dlpack__(stream=stream)
+
+
 class WithNamespace(Foreign):
     """The part of the array API standard that makes arrays, over NumPy or CuPy."""
 
@@ -125,7 +134,7 @@ class Handmade:
 
 
 @main_ways
-@pytest.mark.parametrize("producer", [Foreign, OldForeign])
+@pytest.mark.parametrize("producer", [Foreign, OldForeign, HalfUpdatedForeign])
 def test_without_a_namespace_the_result_is_numpy(way, producer):
     x = producer(np.float32([0.5, 2.5]))
     assert_same_bits(NUMPY.numpy(evaluator(way, NUMPY, *STEPS)(x)), np.float32([10, 30]))
