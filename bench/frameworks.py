@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu
 
 import pypace
-from bench.harness import Bench
+from bench.harness import Bench, Row
 from bench.peers import compiled, in_pytorch
 from bench.tables import HEADLINE_SHAPES, copy_target, on_device, random_table
 
@@ -52,39 +52,46 @@ def both_passes(
 
 
 def gradients(bench: Bench) -> None:
+    """GPU time. Autograd's thread takes about as long to wake, which "unqueued" includes."""
     for dtype in bench.dtypes("float32", "bfloat16"):
         x = bench.normal(bench.count(26), dtype)
-        grad = x.flip(0)
-        native = bench.fastest(both_passes(gelu, x, grad))
+        native = min(bench.queued_time(both_passes(gelu, x, x.flip(0))) for _ in range(3))
         for pieces, degree in bench.shapes([(16, 3), (256, 3), (64, 7), (256, 7)]):
-            if not bench.wants(case := f"{dtype} {pieces}x{degree}"):
-                continue
-            parts = random_table(pieces, degree, dtype)
-            coeffs, points = on_device(parts, bench.device)
-            pwpa = partial(pypace.pwpa, partition_points=points)
-            row = bench.row(case, "GELU", native)
-            target = 1.10 if pieces <= 256 and degree <= 7 else None
-            row.time("x pwpa", both_passes(partial(pwpa, coeffs=coeffs), x, grad), target)
-            row.time("x Table", both_passes(pypace.Table(*parts), x, grad), target)
+            if bench.wants(case := f"{dtype} {pieces}x{degree}"):
+                with bench.guard(case):
+                    _gradient_row(bench, bench.row(case, "GELU", native), x, dtype, pieces, degree)
 
-            learnt = coeffs.clone().requires_grad_()
-            target = {(16, 3): 1.3, (256, 3): 1.6}.get((pieces, degree))
-            with_coeffs = both_passes(partial(pwpa, coeffs=learnt), x, grad, [learnt])
-            row.time("coeffs pwpa", with_coeffs, target)
-            with row.guard("coeffs PwPA"):
-                from pypace.torch import PwPA
 
-                module = PwPA(pypace.Table(*parts), trainable=True).to(bench.device)
-                row.time(
-                    "coeffs PwPA", both_passes(module, x, grad, [*module.parameters()]), target
-                )
-            torch.use_deterministic_algorithms(True)
-            row.time("deterministic", with_coeffs)
-            torch.use_deterministic_algorithms(False)
-            if "compile" in bench.options.peers and target and dtype == "float32":
-                columns = coeffs.T.contiguous().requires_grad_()
-                peer = partial(compiled(in_pytorch), columns=columns, interior=points[1:-1].clone())
-                row.time("coeffs compile", both_passes(peer, x, grad, [columns]))
+def _gradient_row(
+    bench: Bench, row: Row, x: torch.Tensor, dtype: str, pieces: int, degree: int
+) -> None:
+    from pypace.torch import PwPA
+
+    grad, parts = x.flip(0), random_table(pieces, degree, dtype)
+    table, (coeffs, points) = pypace.Table(*parts), on_device(parts, bench.device)
+    pwpa = partial(pypace.pwpa, partition_points=points)
+
+    def add(subject: str, function: Function, also: Sequence[Any], target: float | None) -> None:
+        row.add(subject, bench.queued_time(both_passes(function, x, grad, also)), target)
+
+    target = 1.10 if pieces <= 256 and degree <= 7 else None
+    add("x pwpa", partial(pwpa, coeffs=coeffs), [], target)
+    add("x Table", table, [], target)
+    row.add("unqueued", bench.fastest(both_passes(table, x, grad)))
+
+    target = {(16, 3): 1.3, (256, 3): 1.6}.get((pieces, degree))
+    learnt, module = coeffs.clone().requires_grad_(), PwPA(table, trainable=True).to(bench.device)
+    add("coeffs pwpa", partial(pwpa, coeffs=learnt), [learnt], target)
+    add("coeffs PwPA", module, [*module.parameters()], target)
+    torch.use_deterministic_algorithms(True)
+    try:
+        add("deterministic", partial(pwpa, coeffs=learnt), [learnt], None)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    if "compile" in bench.options.peers and target and dtype == "float32":
+        columns = coeffs.T.contiguous().requires_grad_()
+        peer = partial(compiled(in_pytorch), columns=columns, interior=points[1:-1].clone())
+        row.time("coeffs compile", both_passes(peer, x, grad, [columns]))
 
 
 def inputs(bench: Bench) -> None:

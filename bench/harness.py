@@ -66,6 +66,11 @@ class Bench:
     def time(self, call: timing.Call) -> float:
         return timing.on_device(call, self.options.repeats) if self.on_gpu else self.host_time(call)
 
+    def queued_time(self, call: timing.Call) -> float:
+        if not self.on_gpu:
+            return self.host_time(call)
+        return timing.with_head_start(call, self.options.repeats)
+
     def graph_time(self, call: timing.Call) -> float:
         return timing.in_graph(call, self.options.repeats) if self.on_gpu else self.host_time(call)
 

@@ -15,21 +15,28 @@ Call = Callable[[], Any]
 
 SLOW_SECONDS = 0.005
 CALLS_IN_A_GRAPH = 20
+HEAD_START_CYCLES = 4_000_000  # some 2 ms a call
+
+
+def _median_interval(call: Call, count: int) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for event in events:  # the first call keeps the GPU busy while the host gets ahead
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(events))
 
 
 def on_device(call: Call, repeats: int) -> float:
     """The median by CUDA events, for PyTorch's or CuPy's work on the default stream."""
+    return _median_interval(call, 1 if _median_interval(call, 1) > SLOW_SECONDS else repeats)
 
-    def intervals(count: int) -> list[float]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-        for event in events:  # the first call keeps the GPU busy while the host gets ahead
-            call()
-            event.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
-    [first] = intervals(1)
-    return statistics.median(intervals(1 if first > SLOW_SECONDS else repeats))
+def with_head_start(call: Call, repeats: int) -> float:
+    """As `on_device`, queued behind other work so that the host never holds the GPU up."""
+    call()
+    torch.cuda._sleep(HEAD_START_CYCLES * (repeats + 1))
+    return _median_interval(call, repeats)
 
 
 def in_graph(call: Call, repeats: int) -> float:
