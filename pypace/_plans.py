@@ -114,6 +114,7 @@ class Plans(Planned):
             pointer = self.on_host(dtype).ctypes.data
         else:
             pointer = self._copy_at(site, dtype).pointer_for(site)
+            site.context.flags |= lib.PACE_PLAN_AT_REST
         return self.form.new_struct(plan=pointer, plan_dtype=CODES[dtype])
 
     def lend(self, site: Site, dtype: str) -> Any:

@@ -91,7 +91,9 @@ enum {
   /* Coefficient gradients get the same bits on every run, at some cost in speed on a GPU. */
   PACE_DETERMINISTIC = 2,
   /* Skip asking the driver whether the GPU can reach each pointer. */
-  PACE_TRUST_POINTERS = 4
+  PACE_TRUST_POINTERS = 4,
+  /* No kernel that is still queued writes the table's plan, so reading it may start early. */
+  PACE_PLAN_AT_REST = 8
 };
 
 /* Every array of a call, the table's included, lives where the call runs.

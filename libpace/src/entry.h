@@ -38,7 +38,8 @@ inline pace_context checked_context(const pace_context* given) {
   if (!given) return {};
   PACE_REQUIRE(given->backend == PACE_CPU || given->backend == PACE_CUDA,
                "the context's backend is %d; expected PACE_CPU or PACE_CUDA", given->backend);
-  PACE_REQUIRE(!(given->flags & ~(PACE_LINEAR_SCAN | PACE_DETERMINISTIC | PACE_TRUST_POINTERS)),
+  PACE_REQUIRE(!(given->flags & ~(PACE_LINEAR_SCAN | PACE_DETERMINISTIC | PACE_TRUST_POINTERS |
+                                  PACE_PLAN_AT_REST)),
                "the context has unknown flags: 0x%x", given->flags);
   PACE_REQUIRE(uintptr_t(given->workspace) % 16 == 0, "the workspace is not 16-byte aligned");
   pace_context context = *given;

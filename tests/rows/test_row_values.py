@@ -145,6 +145,20 @@ def test_any_exp_table(backend, dtype, options, rng):
     assert_close(y, expected_softmax(values, exp=exp), dtype)
 
 
+@pytest.mark.parametrize("width", [163, 1281])
+@pytest.mark.parametrize("start", [0, 3])
+def test_weights_beside_many_odd_rows(backend, start, width, rng):
+    """Each row meets the weights at another alignment, and each thread holds several packs."""
+    values = rng.normal(0, 3, (8, width)).astype("float16")
+    weight, bias = (rng.normal(size=start + width).astype("float16") for _ in range(2))
+    x = backend.array(np.tile(values, (2**22 // values.size if backend.on_gpu else 1, 1)))
+    vectors = (backend.array(vector)[start:] for vector in (weight, bias))
+    y = backend.numpy(pypace.layer_norm(x, *vectors, rsqrt=coarse("rsqrt")))
+    expected = expected_norm(values, weight[start:], bias[start:], 1e-5, True)
+    for rows in (y[:8], y[-8:]):
+        assert_close(rows, expected, "float16", scale=4)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2, -2])
 def test_any_softmax_axis(backend, axis, dtype, rng):
     values = rng.normal(0, 3, (70, 33, 45)).astype(dtype)

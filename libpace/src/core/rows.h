@@ -93,13 +93,10 @@ class SoftmaxExp {
   PACE_HD void operator()(T greatest, T (&values)[N]) const {
     T difference[N], t[N];
     PACE_EACH(e, N) t[e] = difference[e] = values[e] - greatest;
-    if (reduced_) {
-      PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
-      evaluate<Infinities::kIgnored>(pieces_, t, values);
+    if (reduced_) PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
+    evaluate<Infinities::kIgnored>(pieces_, t, values);
+    if (reduced_)
       PACE_EACH(e, N) values[e] *= power_of_two<T>(reduce_exp(difference[e]).exponent + kLift);
-    } else {
-      evaluate<Infinities::kIgnored>(pieces_, t, values);
-    }
     PACE_EACH(e, N) values[e] = difference[e] < cutoff_ ? T(0) : values[e];
   }
 

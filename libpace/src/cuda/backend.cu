@@ -44,19 +44,19 @@ void evaluate_part(const Launcher& launcher, const pace_table& table, const Elem
     return launch_raw<T>(launcher, table, part, context.flags & PACE_LINEAR_SCAN);
   }
   const bool counts = count >= PACE_SMALL_COUNT && context.workspace_bytes >= room + kCounterBytes;
-  void* counters = counts ? static_cast<char*>(context.workspace) + room : nullptr;
+  const FeedAids aids{counts ? static_cast<char*>(context.workspace) + room : nullptr,
+                      table.plan && context.flags & PACE_PLAN_AT_REST};
   const bool aligned = is_aligned(part);
   const bool narrow = format_of<T>(table) != kDtypeOf<T> && table.derivative == 0;
   if (aligned && size_of(part.dtype) == 2 && table.derivative == 0 &&
       answers_pay(launcher.device(), narrow || sizeof(T) == 8, count)) {
     auto* fresh = static_cast<uint16_t*>(context.workspace);
     if (!table.plan) launch_fill_answers<T>(launcher, table, part.dtype, fresh);
-    return launch_answers(launcher, table.plan ? own_plan<T>(table).answers() : fresh, part,
-                          counters);
+    return launch_answers(launcher, table.plan ? own_plan<T>(table).answers() : fresh, part, aids);
   }
   const PlanRef<T> plan = plan_for<T>(launcher, table, part.dtype, context);
   const bool done = aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
-                      return launch_staged<decltype(stored)>(launcher, plan, part, counters);
+                      return launch_staged<decltype(stored)>(launcher, plan, part, aids);
                     });
   if (!done) launch_planned(launcher, plan, part);
 }
@@ -211,7 +211,7 @@ class Cuda final : public GpuBackend {
 }  // namespace
 
 const GpuBackend& backend() {
-  static const Cuda instance;
+  static const Cuda instance{};
   return instance;
 }
 

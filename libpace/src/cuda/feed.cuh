@@ -15,38 +15,44 @@ __global__ void __launch_bounds__(kResidentThreads)
                 const pace_dtype dtype, const __grid_constant__ typename Engine::Source source) {
   using Unit = Unit<typename Engine::Stored, Engine::kPacks>;
   const bool has_gate = kMayGate && space.gate.data;
-  wait_for_previous_kernel();
   Turns turns(schedule);
-  Unit(space, turns.unit)
-      .template prefetch<Cache::kL1>(has_gate);  // while the table is being staged
+  // The first unit is on its way while the table is staged. Only L2 sees the previous kernel's
+  // writes, should that still be running.
+  if (schedule.stages_early) {
+    Unit(space, turns.unit).template prefetch<Cache::kL2>(has_gate);
+  } else {
+    wait_for_previous_kernel();
+    Unit(space, turns.unit).template prefetch<Cache::kL1>(has_gate);
+  }
   Engine::run(source, dtype, [&](const Engine& engine) {
+    if (schedule.stages_early) wait_for_previous_kernel();
     PACE_NO_UNROLL
     while (!turns.is_done()) {
       const Unit unit(space, turns.unit);
       typename Unit::Packs packs, gate = {};
       turns.advance([&] { unit.load(packs, has_gate, gate); });
       // This keeps loads in flight during the arithmetic, and costs no registers.
-      if (kPrefetches && !turns.is_done())
+      if (kPrefetches && !turns.is_done()) {
         Unit(space, turns.unit).template prefetch<Cache::kL2>(has_gate);
+      }
       engine(packs, has_gate, gate, unit);
       if (!kMayGate || space.out.data) unit.store(packs);
     }
   });
 }
 
-// `counters` is kCounterBytes of workspace, or null.
 template <class Engine, bool kMayGate>
 void feed(const Launcher& launcher, const Elements& elements, const typename Engine::Source& source,
-          int shared_bytes, void* counters, int most_elements_per_block = kMostElementsPerLaunch) {
+          int shared_bytes, FeedAids aids, int most_elements_per_block = kMostElementsPerLaunch) {
   using S = typename Engine::Stored;
   constexpr int kSize = Unit<S, Engine::kPacks>::kSize;
   for_each_launch(elements, [&](const Elements& part) {
     const UnitSpace space = unit_space(part, kSize);
     const int units = ceil_div(space.count + space.lead, kSize);
     const Tiling tiling = tile_units(launcher.device(), shared_bytes, units, kSize * sizeof(S),
-                                     counters != nullptr, most_elements_per_block / kSize);
+                                     aids.counters != nullptr, most_elements_per_block / kSize);
     launcher.launch(feed_kernel<Engine, kMayGate>, tiling.grid, space,
-                    start_schedule(launcher, tiling, units, counters), part.dtype, source);
+                    start_schedule(launcher, tiling, units, aids), part.dtype, source);
   });
 }
 

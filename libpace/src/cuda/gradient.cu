@@ -142,10 +142,9 @@ bool launch_staged_gradient(const Launcher& launcher, const PlanRef<T>& slope, c
       cuda::copies_log2(device, kMostSumCopiesLog2, copy_bytes, table_bytes, data_bytes);
   if (table_bytes + (copy_bytes << copies_log2) > device.shared_bytes_per_block) return false;
   const auto staging = Staging<T>::of(device, slope, copy_bytes << copies_log2, data_bytes);
-  feed<GradientEngine<S, T>, true>(launcher, part,
-                                   {staging, sums, copies_log2, part.out.data != nullptr},
-                                   staging.bytes() + (copy_bytes << copies_log2), nullptr,
-                                   kMostTermsPerPartialSum << copies_log2);
+  feed<GradientEngine<S, T>, true>(
+      launcher, part, {staging, sums, copies_log2, part.out.data != nullptr},
+      staging.bytes() + (copy_bytes << copies_log2), {}, kMostTermsPerPartialSum << copies_log2);
   return true;
 }
 

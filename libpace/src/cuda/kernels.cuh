@@ -33,14 +33,13 @@ void launch_fill_answers(const Launcher& launcher, const pace_table& table, pace
 void launch_copy(const Launcher& launcher, const Elements& part);
 
 // packed_*.cu: 16 bytes a thread, from shared memory. False if the table does not fit there.
-// `counters` is kCounterBytes of workspace, or null.
 template <class S, class T>
 bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part,
-                   void* counters);
+                   FeedAids aids);
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                        void* counters);
+                        FeedAids aids);
 void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
-                    void* counters);
+                    FeedAids aids);
 
 // Returns visit(S{}) if the packed kernels are built for this dtype in arithmetic T, else false.
 template <class T, class Visit>

@@ -3,8 +3,8 @@
 namespace pace::cuda {
 
 template bool launch_staged<float, double>(const Launcher&, const PlanRef<double>&, const Elements&,
-                                           void*);
+                                           FeedAids);
 template bool launch_staged<double, double>(const Launcher&, const PlanRef<double>&,
-                                            const Elements&, void*);
+                                            const Elements&, FeedAids);
 
 }  // namespace pace::cuda

@@ -3,13 +3,13 @@
 namespace pace::cuda {
 
 template bool launch_staged<float, float>(const Launcher&, const PlanRef<float>&, const Elements&,
-                                          void*);
+                                          FeedAids);
 template bool launch_staged<uint16_t, float>(const Launcher&, const PlanRef<float>&,
-                                             const Elements&, void*);
+                                             const Elements&, FeedAids);
 
 void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
-                    void* counters) {
-  feed<AnswerEngine, true>(launcher, part, answers, kAnswerBytes, counters);
+                    FeedAids aids) {
+  feed<AnswerEngine, true>(launcher, part, answers, kAnswerBytes, aids);
 }
 
 }  // namespace pace::cuda

@@ -150,26 +150,26 @@ struct RotatedStaging {
 
 template <class Staged>
 bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Elements& part,
-                       void* counters) {
+                       FeedAids aids) {
   if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
   feed<TableEngine<float, float, Staged, std::is_same_v<Staged, LaneStaging>>, false>(
-      launcher, part, staged, staged.bytes(), counters);
+      launcher, part, staged, staged.bytes(), aids);
   return true;
 }
 
 }  // namespace
 
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                        void* counters) {
+                        FeedAids aids) {
   if (plan.order > 0 || plan.words_per_piece() != kWords) return false;
   auto base = Staging<float>::of(launcher.device(), plan, 0, part.space.count * sizeof(float));
   if (1 << base.copies_log2 == kWordCopies) {
     return has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) &&
-           launch_if_it_fits(launcher, LaneStaging{base}, part, counters);
+           launch_if_it_fits(launcher, LaneStaging{base}, part, aids);
   }
   if (plan.layout.pieces <= kWordCopies) return false;
   base.copies_log2 = smaller(base.copies_log2, 1);
-  return launch_if_it_fits(launcher, RotatedStaging{base}, part, counters);
+  return launch_if_it_fits(launcher, RotatedStaging{base}, part, aids);
 }
 
 }  // namespace pace::cuda

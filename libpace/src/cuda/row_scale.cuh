@@ -28,14 +28,15 @@ struct StagedScale {
         IndexedTable<float>(shared, plan.layout, 0),
         reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
         Word<float>::count_for(plan.layout.degree), 1);
-    const auto in_mode = [&](Mode mode) {
-      table.switches = {mode, table.switches.has_origins, false};
-      return evaluate_one(table, x);
-    };
     const Mode mode = table.switches.mode;
-    if (mode == kLikely) return in_mode(kLikely);
-    if (mode == Mode::kNan) return in_mode(Mode::kNan);
-    return mode == Mode::kClamp ? in_mode(Mode::kClamp) : in_mode(Mode::kExtend);
+
+    table.switches.hardware = false;
+    if (mode == kLikely) {
+      table.switches.mode = kLikely;  // so that the compiler drops the other modes
+      return evaluate_one(table, x);
+    }
+    table.switches.mode = Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));  // likewise
+    return evaluate_one(table, x);
   }
 };
 

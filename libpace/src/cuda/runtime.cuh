@@ -12,6 +12,12 @@ void check(cudaError_t result, const char* doing);
 int device_count();
 void require_device(int ordinal);
 
+// What a caller may offer to make the packed kernels quicker.
+struct FeedAids {
+  void* counters;  // kCounterBytes of workspace, or null
+  bool plan_at_rest;
+};
+
 // Makes a call's device current for as long as it lives, and launches on the call's stream.
 class Launcher {
  public:

@@ -14,14 +14,15 @@ struct Schedule {
   uint32_t units;
   int rounds, interleaved;
   uint32_t* counters;  // null: each warp takes `rounds` fixed units
+  bool stages_early;   // before the previous kernel has finished
 };
 
 // Clears the counters if the tiling wants tickets.
 inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t units,
-                               void* counters) {
-  if (tiling.tickets) launcher.clear(counters, kCounterBytes);
+                               FeedAids aids) {
+  if (tiling.tickets) launcher.clear(aids.counters, kCounterBytes);
   return {units, tiling.rounds, tiling.interleaved,
-          tiling.tickets ? static_cast<uint32_t*>(counters) : nullptr};
+          tiling.tickets ? static_cast<uint32_t*>(aids.counters) : nullptr, aids.plan_at_rest};
 }
 
 // One warp's units. All its lanes make the same calls.

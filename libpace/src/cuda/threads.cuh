@@ -13,8 +13,8 @@ constexpr unsigned kAllLanes = ~0u;
 PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
 
-// Comes before any access to memory in a kernel whose Grid starts early. From Hopper on, such a
-// kernel is set up while the one before it is still running.
+// Comes before any access to memory that the previous kernel may use, in a kernel whose Grid starts
+// early. From Hopper on, such a kernel is set up while the one before it is still running.
 PACE_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
