@@ -72,6 +72,8 @@ def fit(
     'float64'
     """
     task = describe_task(f, domain, error, partition, continuous, outside, arithmetic)
+    if tol is not None and not hasattr(tol, "__float__"):
+        raise TypeError(f"tol is {tol!r}; expected a number")
     if tol is not None and not 0 < tol < math.inf:
         raise ValueError(f"tol is {tol}; expected a positive, finite number")
     if not isinstance(task.partition, str):

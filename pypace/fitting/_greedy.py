@@ -10,7 +10,9 @@ from pypace.fitting._density import Density
 from pypace.fitting._problem import Problem
 from pypace.fitting._types import Floats
 
-_FIRST_LEVELS = 1 / np.array([2, 1.3, 1.1, 1.03, 1.006])  # of the error to beat
+_FIRST_LEVELS = 1 / np.array(
+    [2, 1.3, 1.12, 1.06, 1.035, 1.02, 1.012, 1.006]
+)  # of the error to beat
 _MAX_ROUNDS = 4
 _FIRST_WIDTHS = np.array([0.5, 0.8, 0.93, 1.0, 1.07, 1.25, 2.0])  # in typical pieces
 _AROUND_ESTIMATE = np.array([-0.03, -0.012, -0.002, 0.008, 0.025])  # of the bracket
@@ -35,7 +37,9 @@ def improve_greedily(
         floor = levels[~covered].max(initial=levels[0] / (64 if covered.all() else 1.1))
         if best.error <= floor * 1.007:
             break
-        levels = np.geomspace(floor, best.error, levels.size + 2)[1:-1]
+        levels = np.geomspace(
+            floor, best.error, min(levels.size, 2 + int(np.log(best.error / floor) / 0.005)) + 2
+        )[1:-1]
     return best
 
 

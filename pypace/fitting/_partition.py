@@ -8,6 +8,7 @@ import numpy as np
 from pypace.fitting._balance import Partition, balance
 from pypace.fitting._density import map_density
 from pypace.fitting._greedy import improve_greedily
+from pypace.fitting._lattice import lay_out
 from pypace.fitting._polish import polish
 from pypace.fitting._problem import Problem
 from pypace.fitting._types import Floats
@@ -15,8 +16,11 @@ from pypace.fitting._types import Floats
 PieceErrors = Callable[[Floats], Floats]
 
 _NEAR_OPTIMAL = 1.007
+_NEGLIGIBLE_GAIN = 0.004
 _WIDE_PIECES = 12  # up to here, f's features crowd into a corner of a piece
 _FEW_PIECES = 64  # up to here, one piece's slack can matter
+_MAX_LOCAL_PIECES = 24  # up to here, the best points lie near the balanced ones
+_MAX_GREEDY_PIECES = 100  # beyond, `lay_out` does as well in a fifth of the time
 _MAX_GREEDY_COEFFS = 600
 
 
@@ -54,9 +58,10 @@ def optimal_points(
         if partition.error <= max(enough, 30 * problem.noise, rounding / 16):
             return False
         if pieces <= _FEW_PIECES:
-            return bool(partition.error > errors.min() * _NEAR_OPTIMAL)
-        even = np.mean(errors[errors > problem.noise] ** (1 / problem.order)) ** problem.order
-        return bool(partition.error > even * _NEAR_OPTIMAL)
+            bound = errors[errors > 4 * problem.rounding].min(initial=np.inf)
+        else:
+            bound = np.mean(errors[errors > problem.noise] ** (1 / problem.order)) ** problem.order
+        return bool(partition.error > min(bound, _strain(problem, partition)) * _NEAR_OPTIMAL)
 
     def score(partition: Partition) -> float:
         return float(np.linalg.norm(partition.errors, 2 if problem.metric == "l2" else np.inf))
@@ -69,10 +74,34 @@ def optimal_points(
     if coupled is None and problem.metric == "l2":
         return _descend(problem, best)
     if coupled is None and in_doubt(best):
-        best = polish(problem, density, best, enough)
-        if pieces * (problem.degree + 1) <= _MAX_GREEDY_COEFFS and in_doubt(best):
+        if breaks.size or pieces <= _MAX_LOCAL_PIECES:
+            best = polish(problem, density, best, enough, spacing=0.2)
+        else:
+            fresh = polish(
+                problem, density, lay_out(problem, density, pieces), enough, spacing=0.05
+            )
+            best = min(best, fresh, key=score)
+        affordable = pieces * (problem.degree + 1) <= _MAX_GREEDY_COEFFS
+        if affordable and (breaks.size or pieces <= _MAX_GREEDY_PIECES) and in_doubt(best):
             best = improve_greedily(problem, density, best, pieces)
     return np.unique(best.points)
+
+
+def _strain(problem: Problem, partition: Partition) -> float:
+    """The least error of an exact piece, once it reaches a little way into a neighbour.
+
+    The way is so short that the other pieces gain nothing to speak of. So if that error is already
+    as large as theirs, an exact piece leaves no slack to share.
+    """
+    points, errors = partition.points, partition.errors
+    exact = np.flatnonzero(errors <= 4 * problem.rounding)
+    if not exact.size:
+        return np.inf
+    share = min(_NEGLIGIBLE_GAIN * errors.size / (problem.order * exact.size), 0.5)
+    ways = share * np.pad(np.diff(points), 1)
+    low, high, left, right = points[exact], points[exact + 1], ways[exact], ways[exact + 2]
+    widened = problem.solve(np.append(low - left, low), np.append(high, high + right)).errors
+    return float(widened[np.append(left, right) > 0].min(initial=np.inf))
 
 
 def _descend(problem: Problem, start: Partition) -> Floats:

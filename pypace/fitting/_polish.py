@@ -13,14 +13,16 @@ from pypace.fitting._problem import QUICK, SEARCH, Problem
 from pypace.fitting._types import Floats, Mask
 
 _OFFSETS = np.arange(-2.0, 3.0)
-_FIRST_SPACING = 0.2  # of candidates, in average pieces
 _COARSE_SPACING = 0.03  # above this, rough errors will do
 _LAST_SPACING = 0.001
 _MAX_ROUNDS = 14
 
 
-def polish(problem: Problem, density: Density, start: Partition, enough: float) -> Partition:
-    best, points, spacing, last_level = start, start.points, _FIRST_SPACING, np.inf
+def polish(
+    problem: Problem, density: Density, start: Partition, enough: float, spacing: float
+) -> Partition:
+    """`spacing` is that of the first candidates, in average pieces."""
+    best, points, last_level = start, start.points, np.inf
     for _ in range(_MAX_ROUNDS):
         if spacing < _LAST_SPACING or best.error <= max(enough, best.errors.min() * BALANCED):
             break

@@ -65,6 +65,13 @@ class Target:
             raise ValueError(
                 f"f is not repeatable: at x = {probe[at]} it gave {first[at]}, then {second[at]}"
             )
+        part = self(probe[:4])
+        if not np.allclose(first[:4], part, rtol=0, atol=1e-3 * np.abs(first).max()):
+            at = np.argmax(np.abs(first[:4] - part))
+            raise ValueError(
+                f"f must act on each x alone, but at x = {probe[at]} it gave {first[at]} in one "
+                f"array and {part[at]} in another"
+            )
 
     def on(self, low: float, high: float) -> "Target":
         """The same function on another domain."""
@@ -90,6 +97,10 @@ class Target:
         y = np.asarray(result.filled(np.nan) if np.ma.isMaskedArray(result) else result)
         if y.size != x.size:
             raise ValueError(f"f must give one number for each x, but gave {y.size} for {x.size}")
+        if y.dtype.kind in "SU" or (y.dtype == object and y.flat[0] is None):
+            raise TypeError(
+                f"f must give numbers, but at x = {x[0]} it gave {y.ravel().tolist()[0]!r}"
+            )
         y = y.reshape(x.shape)
         if np.iscomplexobj(y):
             if y.imag.any():

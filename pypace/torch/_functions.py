@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple

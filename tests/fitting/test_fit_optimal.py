@@ -66,6 +66,20 @@ def test_the_longest_pieces_at_a_lower_error_fall_short(f, domain, pieces, degre
         start = optimize.brentq(excess, start + 0.01, domain[1], xtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("f", "domain", "degree"),
+    [
+        (special.j0, (0, 100), 2),
+        (np.sinc, (-20, 20), 3),
+        (lambda x: np.maximum(1 - x * x, 0) ** 4, (-2, 3), 2),
+    ],
+)
+def test_a_large_table_cannot_be_a_percent_better(f, domain, degree):
+    """`tol` takes the longest pieces one by one, which is slow but gives the fewest."""
+    level = fit64(f, domain, pieces=256, degree=degree).max_error / 1.006
+    assert fit64(f, domain, tol=level, degree=degree).pieces > 256
+
+
 @pytest.mark.parametrize("degree", [0, 1, 2, 5])
 def test_a_power_has_chebyshevs_error(degree):
     table = fit64(lambda x: x ** (degree + 1), (-1, 1), pieces=1, degree=degree)

@@ -25,6 +25,7 @@ import pypace
         (np.emath.sqrt, (-1, 1), {}, "must be real"),
         (lambda x: [x, x], (0, 1), {}, "one number for each x"),
         (lambda x: np.random.default_rng().random(x.shape), (0, 1), {}, "not repeatable"),
+        (lambda x: x - np.mean(x), (0, 1), {}, "each x alone"),
         (np.sin, (1, 4), {"error": "rel"}, "changes sign near x = 3.141592"),
         (lambda x: (x * x - 2) ** 2, (0, 3), {"error": "rel"}, "zero .* near x = 1.414213"),
         (np.sin, (1, 1), {}, "empty"),
@@ -103,3 +104,10 @@ def test_only_a_slow_fit_in_a_terminal_shows_progress(terminal, seconds_a_call, 
     pypace.fit(lambda x: calls.append(1) or np.sin(x), (0, 3))
     assert ("placing 16 pieces" in stderr.getvalue()) == shown
     assert stderr.getvalue().endswith(" \r") == shown  # the line is wiped
+
+
+def test_what_is_no_number_is_named():
+    with pytest.raises(TypeError, match=r"f must give numbers, but at x = .* it gave None"):
+        pypace.fit(lambda x: None, (0, 1))
+    with pytest.raises(TypeError, match="tol is '1e-6'; expected a number"):
+        pypace.fit("gelu", tol="1e-6")
