@@ -11,7 +11,13 @@ from pypace._arrays.base import Library, View
 
 __all__ = ["Library", "View", "library_of", "stream_handle"]
 
-_KNOWN = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array"))
+_KNOWN = (
+    ("numpy", "ndarray"),
+    ("numpy", "generic"),  # scalars offer DLPack too, from NumPy 2.5
+    ("torch", "Tensor"),
+    ("cupy", "ndarray"),
+    ("jax", "Array"),
+)
 _by_type: dict[type, Library] = {}
 
 
