@@ -76,15 +76,23 @@ def derivative(definition: Definition, order: int) -> Definition:
 def _zero_outside(definition: Definition) -> Definition:
     """Add a zero piece beyond each finite outer point, which stays inside, also as a float32."""
     points = definition.points.astype(np.float64)
-    added = np.isfinite(points[[0, -1]]).astype(int)
-    single = round_to(points[[0, -1]], "float32").astype(np.float64)
-    first, last = np.where(np.isfinite(single), single, points[[0, -1]])
-    points[0], points[-1] = min(points[0], first), np.nextafter(max(points[-1], last), np.inf)
+    first, last = points[[0, -1]]
+    below, above = round_to(points[[0, -1]], "float32").astype(np.float64)
+    zero = len(definition.coeffs)  # the row that is appended below
+    starts, rows = points[:-1].tolist(), list(range(zero))
+    if -np.inf < below < first:
+        starts[:0], rows[:0] = [below, np.nextafter(below, np.inf)], [0, zero]
+    if -np.inf < first:
+        starts[:0], rows[:0] = [-np.inf], [zero]
+    if last < np.inf:
+        starts, rows = [*starts, np.nextafter(last, np.inf)], [*rows, zero]
+    if last < above < np.inf:
+        starts, rows = [*starts, above, np.nextafter(above, np.inf)], [*rows, zero - 1, zero]
     return replace(
         definition,
-        coeffs=np.pad(definition.coeffs, (tuple(added), (0, 0))),
-        points=np.pad(points, added, constant_values=(-np.inf, np.inf)),
-        origins=np.pad(origins_of(definition), added),
+        coeffs=np.pad(definition.coeffs, ((0, 1), (0, 0)))[rows],
+        points=np.append(starts, np.inf),
+        origins=np.append(origins_of(definition), 0)[rows],
     )
 
 

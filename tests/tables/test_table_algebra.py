@@ -133,3 +133,10 @@ def test_a_fitted_table_plots_its_points_and_error_also_once_pickled(arguments, 
 def test_any_table_plots_and_shows_its_error_against_a_function(unit_abs, pyplot):
     assert len(Table([[1.0]], [-np.inf, np.inf]).plot().axes) == 1
     assert not unit_abs.plot(np.abs).axes[1].lines[0].get_ydata().any()
+
+
+def test_a_clamped_derivative_ends_at_its_points_however_coarse_float32_is_there():
+    first, last = 1.7e9 + 50, 1.7e9 + 200  # float32 rounds both outward, by 50 and 56
+    slope = pypace.Table([[2.0, 0]], [first, last], outside="clamp").derivative()
+    assert slope([first - 1, first, last, last + 1, np.inf]).tolist() == [0, 2, 2, 0, 0]
+    assert slope(np.float32([first - 128, first, last, last + 128])).tolist() == [0, 2, 2, 0]
