@@ -13,7 +13,7 @@ __all__ = ["Library", "View", "library_of", "stream_handle"]
 
 _KNOWN = (
     ("numpy", "ndarray"),
-    ("numpy", "generic"),  # scalars offer DLPack too, from NumPy 2.5
+    ("numpy", "generic"),  # its newest scalars offer DLPack too
     ("torch", "Tensor"),
     ("cupy", "ndarray"),
     ("jax", "Array"),
