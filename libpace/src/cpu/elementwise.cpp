@@ -43,11 +43,14 @@ void evaluate_in(const pace_table& table, const Geometry& geometry) {
   if (size_of(dtype) == 2 && table.derivative == 0)
     ready.use_answers(table, dtype, geometry.count());
   const auto evaluate = kernels<T>().evaluate;
+  const bool quick = ready.table().columns || ready.table().answers;  // so threads pay later
   geometry.for_each_part([&](const Elements& part) {
     const int64_t count = part.space.count;
-    share_out(thread_count(count), count, kGrain, [&](int, int64_t begin, int64_t end) {
-      for_each_run(part, begin, end, [&](const Run& run) { evaluate(ready.table(), run); });
-    });
+    share_out(thread_count(quick ? count / 2 : count), count, kGrain,
+              [&](int, int64_t begin, int64_t end) {
+                for_each_run(part, begin, end,
+                             [&](const Run& run) { evaluate(ready.table(), run); });
+              });
   });
 }
 
