@@ -180,15 +180,8 @@ class RowShare {
   template <class W>
   PACE_DEVICE Pack read_pack(const char* data, int k, int skip = 0) const {
     const W* vector = global<W>(const_cast<char*>(data)) + column_;
-    const int skew = uintptr_t(vector) % sizeof(Pack);
-    const auto* aligned = reinterpret_cast<const Pack*>(
-        reinterpret_cast<const char*>(vector - back(k) + skip) - skew);
-    if (!is_ragged(k) && skew == 0) return load_pack(aligned);
-    // Eight narrow loads would fill the L1 cache's bandwidth. The two packs around these elements
-    // lie within an aligned vector, except near its end.
-    if (sizeof(W) == 2 && k > 0 && uintptr_t(data) % sizeof(Pack) == 0)
-      return slide(load_pack(aligned), load_pack(aligned + 1), skew);
-    return gather(vector, k, skip);
+    if (is_ragged(k) || uintptr_t(vector) % sizeof(Pack)) return gather(vector, k, skip);
+    return load_pack(vector - back(k) + skip);
   }
 
   PACE_DEVICE void read_columns(const Columns& columns, int k, Values& values) const {

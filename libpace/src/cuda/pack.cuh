@@ -64,17 +64,6 @@ PACE_DEVICE Pack slide(const Pack& low, const Pack& high) {
   return pack;
 }
 
-// The same for an even count of bytes that differs between lanes.
-PACE_DEVICE Pack slide(const Pack& low, const Pack& high, int bytes) {
-  uint32_t word[8];
-  PACE_EACH(w, 4) word[w] = low.word[w], word[w + 4] = high.word[w];
-  PACE_EACH(w, 6) word[w] = bytes & 8 ? word[w + 2] : word[w];
-  PACE_EACH(w, 5) word[w] = bytes & 4 ? word[w + 1] : word[w];
-  Pack pack;
-  PACE_EACH(w, 4) pack.word[w] = __funnelshift_r(word[w], word[w + 1], bytes * 8);
-  return pack;
-}
-
 // Calls visit(dtype) with a compile-time constant: one branch a pack rather than one an element.
 template <class S, class Visit>
 PACE_DEVICE auto with_constant(pace_dtype dtype, Visit visit) {
