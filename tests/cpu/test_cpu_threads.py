@@ -116,7 +116,7 @@ def test_beside_pytorchs_threads_with_the_same_bits(check):
         c = torch.tensor(coeffs, dtype=torch.float64, requires_grad=True)
         calls = [
             lambda: table(v),
-            lambda: table(v[:, ::3]),
+            lambda: table(v[:, 3:400]),
             lambda: tiny(v).view(torch.int32),
             lambda: pypace.softmax(v, exp=exp, reciprocal=reciprocal),
             lambda: pypace.softmax(v, 0, exp=exp, reciprocal=reciprocal),
