@@ -12,7 +12,7 @@ from pypace._roles import require_serves
 from pypace._table import Table
 
 
-def _plans_for(table: Table, role: str) -> Plans:
+def plans_for(table: Table, role: str) -> Plans:
     if not isinstance(table, Table):
         raise TypeError(
             f"{role} is a {type(table).__name__}; expected a Table, such as pypace.fit({role!r})"
@@ -24,7 +24,7 @@ def _plans_for(table: Table, role: str) -> Plans:
 def _normalize(x: Any, weight: Any, bias: Any, eps: float, rsqrt: Table, centred: bool) -> Any:
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}; expected a finite number >= 0")
-    plans = _plans_for(rsqrt, "rsqrt")
+    plans = plans_for(rsqrt, "rsqrt")
     return operators_for(x, weight, bias).normalize(plans, x, weight, bias, float(eps), centred)
 
 
@@ -39,7 +39,7 @@ def softmax(x: Any, axis: int = -1, *, exp: Table, reciprocal: Table) -> Any:
     >>> softmax([0.0, 0.0, -1e30], exp=fit("exp"), reciprocal=fit("reciprocal")).round(4)
     array([0.5, 0.5, 0. ])
     """
-    tables = _plans_for(exp, "exp"), _plans_for(reciprocal, "reciprocal")
+    tables = plans_for(exp, "exp"), plans_for(reciprocal, "reciprocal")
     return operators_for(x).softmax(*tables, x, operator.index(axis))
 
 

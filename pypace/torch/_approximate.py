@@ -252,7 +252,7 @@ def approximate(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-    modules, report = dict(model.named_modules()), Report()
+    modules = dict(model.named_modules())
     setup = _Setup(
         model,
         {id(module): name for name, module in modules.items()},
@@ -260,6 +260,7 @@ def approximate(
         checked_kinds(kinds),
         Tables(tables or {}, pieces, degree, arithmetic, dtype),
     )
+    report = Report(setup.tables.unused)
     for name, module in modules.items():
         for script in scripts_in(module, name or "the model"):
             report.add_exact(script, "TorchScript cannot be looked into")

@@ -36,7 +36,8 @@ _NAMES = {
         masked_fill where tril triu cumsum""",
     Nature.PIECEWISE: """
         clamp clamp_min clamp_max clip maximum minimum fmax fmin abs absolute sign sgn heaviside
-        floor ceil round trunc frac fmod remainder mod gt ge lt le""",
+        floor ceil round trunc frac fmod remainder mod gt ge lt le greater less greater_equal
+        less_equal max min""",
     Nature.NON_LINEAR: """
         pow rpow rdiv float_power hardtanh relu6 hardsigmoid hardshrink softshrink softsign
         threshold prelu rrelu log_softmax logsumexp logcumsumexp logaddexp logaddexp2
@@ -108,7 +109,9 @@ def opened(function: Any) -> Callable[..., Any]:
 def reduced(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[str, Any, Any] | None:
-    """Powers and quotients as the function that they amount to; None if that is a polynomial."""
+    """A call as the function that it amounts to. None for a polynomial or a reduction."""
+    if name in ("max", "min") and not any(map(torch.is_tensor, (*args[1:], kwargs.get("other")))):
+        return None
     if name == "rdiv":
         return "div", args[::-1], kwargs
     if name == "div" and not torch.is_tensor(args[1] if len(args) > 1 else kwargs.get("other")):

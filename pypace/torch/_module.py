@@ -107,7 +107,11 @@ class PwPA(torch.nn.Module):
         return evaluate_operands(x, gate, operands)  # type: ignore[no-any-return]
 
     def to_table(self) -> Table:
-        """The function as it is now, such as after training."""
+        """The function as it is now, such as after training.
+
+        >>> PwPA(Table([[2.0, 1.0]], [0, 1]), trainable=True).to_table().local_coeffs
+        array([[2., 1.]])
+        """
         coeffs, points, origins = (
             np.array(whole(tensor).detach().cpu().double().numpy())
             for tensor in (self.coeffs, self.partition_points, self.origins)

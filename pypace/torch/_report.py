@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -58,9 +59,17 @@ def _span(ranges: list[_Range]) -> tuple[float, float] | None:
 
 
 class Report:
-    """The record of an `approximate` block. It fills as the model runs; print it for a summary."""
+    """The record of an `approximate` block. It fills as the model runs; print it for a summary.
 
-    def __init__(self) -> None:
+    >>> from pypace.torch import approximate
+    >>> with approximate(model := torch.nn.Tanh()) as report:
+    ...     y = model(torch.tensor([-1.0, 2.0]))
+    >>> report.ranges
+    {'tanh': (-1.0, 2.0)}
+    """
+
+    def __init__(self, unused_tables: Collection[str] = ()) -> None:
+        self._unused_tables = unused_tables  # shrinks as the model runs
         self._calls: collections.Counter[Site] = collections.Counter()
         self._ranges: dict[Site, _Range] = collections.defaultdict(_Range)
         self._exact: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -87,6 +96,11 @@ class Report:
         for (function, _), calls in self._exact.items():
             counts[function] += calls
         return dict(counts)
+
+    @property
+    def unused_tables(self) -> list[str]:
+        """The keys of `tables` that no call needed, such as "gelu" for a model of "gelu_tanh"."""
+        return sorted(self._unused_tables)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -121,4 +135,6 @@ class Report:
                 lines[-1] += ", inputs in [{:.4g}, {:.4g}]".format(*ranges[function])
         lines.append("Left exact:" if self._exact else "Left exact: nothing")
         lines += [f"  {name} x {calls}: {why}" for (name, why), calls in self._exact.items()]
+        if self.unused_tables:
+            lines.append(f"Your tables that were not used: {', '.join(self.unused_tables)}")
         return "\n".join(lines)

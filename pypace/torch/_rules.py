@@ -127,7 +127,7 @@ def _softmax(
     call: Call,
     input: Tensor,
     dim: int | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | bool | None = None,
     *,
     axis: int | None = None,
     _stacklevel: int = 3,
@@ -135,7 +135,9 @@ def _softmax(
     dim = axis if dim is None else dim
     if dim is None:  # PyTorch's deprecated default
         dim = 0 if input.ndim in (0, 1, 3) else 1
-    if not isinstance(dim, int) or input.ndim == 0 or not isinstance(dtype, torch.dtype | None):
+    if isinstance(dtype, bool):  # aten._softmax's half_to_float
+        dtype = torch.float32 if dtype else None
+    if not hasattr(dim, "__index__") or input.ndim == 0:
         raise Exact("it has no numbered dimension")
     call.saw("softmax", input)
     x = input if dtype is None else input.to(dtype)

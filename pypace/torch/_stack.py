@@ -31,9 +31,9 @@ def _is_module_method(owner: type, name: str) -> bool:
 
 def _module_at(frame: FrameType, names: Mapping[int, str]) -> str | None:
     code = frame.f_code
-    if not code.co_argcount or code.co_varnames[0] != "self":
+    if not code.co_argcount or (code.co_varnames[0] != "self" and code.co_name != "forward"):
         return None
-    owner: Any = frame.f_locals.get("self")
+    owner: Any = frame.f_locals.get(code.co_varnames[0])
     name = names.get(id(owner))
     return name if name is not None and _is_module_method(owner.__class__, code.co_name) else None
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from pypace._table import Table
 from pypace.torch._approximate import approximate, checked_kinds
@@ -22,7 +23,13 @@ _CHUNK_ELEMENTS = 2**22  # of logits in float64 at a time
 
 
 class Sweep(list[dict[str, Any]]):
-    """A list of records, one for each setting, which `pandas.DataFrame` takes as it is."""
+    """A list of records, one for each setting, which `pandas.DataFrame` takes as it is.
+
+    >>> records = sweep(torch.nn.GELU(), [torch.randn(5, 4)], 8, 2, progress=False)
+    >>> list(records[0])
+    ['pieces', 'degree', 'kinds', 'kl', 'top1']
+    >>> figure = records.plot("top1")  # doctest: +SKIP
+    """
 
     def plot(self, column: str | None = None) -> Figure:
         """A column (the first measure by default) over pieces, a line for each degree and kinds."""
@@ -55,6 +62,10 @@ class Sweep(list[dict[str, Any]]):
 
 
 def _run(model: torch.nn.Module, batch: Any) -> Any:
+    """On a copy of the batch, which an in-place activation would otherwise change between runs."""
+    batch = tree_map_only(
+        torch.Tensor, torch.clone, dict(batch) if isinstance(batch, Mapping) else batch
+    )
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)

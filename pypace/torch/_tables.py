@@ -14,7 +14,7 @@ from pypace._form import ARITHMETICS
 from pypace._operators.steps import widened
 from pypace._operators.torch import evaluate
 from pypace._operators.torch._operator import is_watched, need_grad
-from pypace._rows import _plans_for
+from pypace._rows import plans_for
 from pypace._table import Table
 from pypace.fitting import fit
 
@@ -40,17 +40,20 @@ class Tables:
             if not isinstance(table, Table):
                 raise TypeError(f"tables[{name!r}] is a {type(table).__name__}; expected a Table")
             if name in _ROLES:
-                _plans_for(table, name)
+                plans_for(table, name)
+            elif table.reduction not in (None, name):
+                raise ValueError(f"tables[{name!r}] is a table for {table.reduction}")
         pieces, degree = checked_count(pieces, "pieces", 1), checked_count(degree, "degree", 0)
         require_choice(arithmetic, ARITHMETICS, "arithmetic")
         if dtype is not None:
             dtype = require_supported(dtype_name(dtype), "the table")
-        self._tables = dict(own)
+        self._tables, self.unused = dict(own), set(own)
         self._fit = functools.partial(
             _fitted, pieces=pieces, degree=degree, arithmetic=arithmetic, dtype=dtype
         )
 
     def __getitem__(self, name: str) -> Table:
+        self.unused.discard(name)
         if name not in self._tables:
             try:
                 self._tables[name] = self._fit(name)

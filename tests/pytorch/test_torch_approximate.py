@@ -302,6 +302,7 @@ def test_multi_head_attention_that_returns_its_weights():
         ("maximum", lambda x: torch.maximum(torch.tensor(0.0), x)),
         ("gt", lambda x: torch.where(x > 0, x, x / 10)),
         ("abs", abs),
+        ("max", lambda x: torch.max(x, x.max(-1, keepdim=True).values / 2)),
         ("bessel_j0", torch.special.bessel_j0),
         ("foreach_sigmoid", lambda x: torch._foreach_sigmoid([x])[0]),
         ("tanh", lambda x: x.long().tanh()),
@@ -502,3 +503,31 @@ def test_bad_options_are_named(options, error, message):
     model = nn.GELU()
     with pytest.raises(error, match=message), approximate(model, **options):
         model(data())
+
+
+def test_own_tables_that_are_unused_or_for_another_function_are_named():
+    model, own = HandGELU(), {name: pypace.fit(name) for name in ("gelu", "gelu_tanh")}
+    with approximate(model, tables=own) as report:
+        model(data())
+    assert report.unused_tables == ["gelu"]
+    assert "not used: gelu" in str(report)
+    with pytest.raises(ValueError, match="is a table for rsqrt"):
+        approximate(model, tables={"gelu": pypace.fit("rsqrt")}).__enter__()
+
+
+def test_a_sweep_leaves_its_batches_alone_when_the_model_works_in_place():
+    batch = data()
+    [record] = pypace.torch.sweep(nn.SiLU(inplace=True), [batch], 4, 1, progress=False)
+    assert [record] == pypace.torch.sweep(nn.SiLU(), [data()], 4, 1, progress=False)
+    assert_equal(batch, data())
+
+
+def test_a_decomposed_softmax_is_replaced_whatever_forward_calls_its_module():
+    class Decomposed(nn.Module):
+        def forward(this, x):
+            return torch.ops.aten._softmax(x, -1, False)
+
+    with approximate(model := Decomposed(), **FINE) as report:
+        y = model.forward(data())
+    assert report.replaced["softmax"] == 1
+    assert_close(y, data().softmax(-1))
