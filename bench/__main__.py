@@ -70,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=int, default=7, help="timed calls a figure (default: %(default)s)")
     add("--dry-run", action="store_true", help="tiny arrays on the CPU, to check the suites")
     add("--show", action="store_true", help="print the JSON file's results, and run nothing")
+    add("--chart", type=Path, help="draw the `evaluate` suite in this image file")
     add("--only", help=argparse.SUPPRESS)  # how a child process is given its suite
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -122,6 +123,10 @@ def main() -> int:
     arguments = parse_arguments()
     results = Results.read(arguments.json) if arguments.show else run_suites(arguments)
     print(results.report(arguments.worst))
+    if arguments.chart:
+        from bench.chart import draw
+
+        draw(results, arguments.chart)
     return bool(results.failures)
 
 

@@ -18,4 +18,6 @@ def test_a_dry_run_prints_a_table_and_writes_json(tmp_path):
     assert {figure["suite"] for figure in figures} == set(suites)
     assert all(figure["ratio"] > 0 for figure in figures)
     assert "worst first" in printed
-    assert run_python(*command, "--show", cwd=ROOT) == printed
+    chart = tmp_path / "chart.png"
+    assert run_python(*command, "--show", "--chart", chart, cwd=ROOT) == printed
+    assert chart.read_bytes().startswith(b"\x89PNG")

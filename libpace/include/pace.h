@@ -237,7 +237,8 @@ PACE_API pace_status pace_workspace_bytes(const pace_table* table, pace_operatio
 
 /* These run in float64 if x or a table is float64, else in float32. On a GPU each table needs a
  * plan prepared for that dtype. A PACE_ARITHMETIC_PACE table has its input rounded to its format.
- * `out` is like x, and may be the very same view. */
+ * `out` is like x, and may be the very same view. Sums are taken in no fixed order, so back ends
+ * and layouts agree to 1e-5 (1e-13 in float64) of a row's largest result, before it is rounded. */
 
 /* exp(x - max) * reciprocal(sum) along `axis`; a negative axis counts from the end. A difference
  * at which the true exp underflows, or that is below the exp table's first point, gives 0;

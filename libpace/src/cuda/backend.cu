@@ -88,13 +88,14 @@ class Cuda final : public GpuBackend {
     if (context.flags & PACE_TRUST_POINTERS) return;
     const Launcher launcher(context);
     // Memory that a graph allocates is unknown to the driver until the graph runs.
-    if (launcher.device().reads_host_memory || launcher.is_capturing()) return;
+    if (launcher.is_capturing()) return;
     const auto require_reachable = [&](NamedPointer named) {
       if (!named.pointer) return;
       cudaPointerAttributes attributes;
       check(cudaPointerGetAttributes(&attributes, named.pointer), "checking a pointer");
-      PACE_REQUIRE(attributes.devicePointer, "%s is not in memory that GPU %d can reach",
-                   named.name, context.device);
+      const bool on_host = attributes.type != cudaMemoryTypeDevice;
+      PACE_REQUIRE(attributes.devicePointer || (on_host && launcher.device().reads_host_memory),
+                   "%s is not in memory that GPU %d can reach", named.name, context.device);
     };
     for (const NamedPointer named : data) require_reachable(named);
     require_reachable({"the workspace", context.workspace});
