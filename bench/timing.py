@@ -24,7 +24,7 @@ def _median_interval(call: Call, count: int) -> float:
         call()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(events))
+    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) / 1e3
 
 
 def on_device(call: Call, repeats: int) -> float:

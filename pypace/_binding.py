@@ -81,10 +81,18 @@ def build_info() -> BuildInfo:
 
 
 def get_include() -> str:
-    """The folder that holds `pace.h`, for a C compiler's `-I`."""
+    """The folder that holds `pace.h`, for a C compiler's `-I`.
+
+    >>> os.listdir(get_include())
+    ['pace.h']
+    """
     return os.path.join(LIBRARY_DIR, "include")
 
 
 def get_library_dir() -> str:
-    """The folder that holds `libpace.so`, for a linker's `-L` and `-rpath`."""
+    """The folder that holds `libpace.so`, for a linker's `-L` and `-rpath`.
+
+    >>> "libpace.so" in os.listdir(get_library_dir())
+    True
+    """
     return LIBRARY_DIR

@@ -100,6 +100,10 @@ class Table:
 
         `gate` has x's shape, dtype and device. The result is then `table(x) * gate`, bit for bit,
         in one pass.
+
+        >>> double = Table([[2, 0]], [0, 1])
+        >>> double([1.0, 2.0], gate=[10.0, -1.0])
+        array([20., -4.])
         """
         if stream is None:  # each Python call shows in a small one's time
             return operators_for(x, gate).evaluate(self._plans, x, gate, out, False)

@@ -47,11 +47,8 @@ struct LaneTable : ArrangedTable<float> {
 
   template <int N>
   PACE_DEVICE void fetch(const int (&piece)[N], int index, Slots<float, N>& slots) const {
-    PACE_EACH(e, N) {
-      put_word<float, N>(
-          reinterpret_cast<const Word<float>*>(words)[(piece[e] * kWords + index) * kWordCopies], e,
-          slots);
-    }
+    const auto* column = kept(reinterpret_cast<const Word<float>*>(words) + index * kWordCopies);
+    PACE_EACH(e, N) put_word<float, N>(column[piece[e] * kWords * kWordCopies], e, slots);
   }
 };
 

@@ -48,7 +48,9 @@ class Turns {
     const uint32_t counter = (unit + 1) % kCounters;
     uint32_t ticket = 0;
     if (schedule_.counters && threadIdx.x % kWarp == 0) {
-      ticket = atomicAdd(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)), 1);
+      // The compiler would pool an atomicAdd over the warp, and so wait for it here.
+      ticket = atomicInc(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)),
+                         schedule_.units);
     }
     meanwhile();
     if (schedule_.counters) unit = __shfl_sync(kAllLanes, ticket, 0) * kCounters + counter;
