@@ -13,7 +13,6 @@ class Geometry {
 
   int64_t count() const { return count_; }
   pace_dtype dtype() const { return dtype_; }
-  bool has_out() const { return data_[kOut] != nullptr; }
 
   // There is one part unless more than kSpaceDims dimensions remain, and none if it is empty.
   template <class Visit>

@@ -1,5 +1,6 @@
-"""What only large arrays meet on a GPU: tickets, and the kernels for high degrees."""
+"""What only large arrays meet on a GPU: tickets, the kernels for high degrees, long sums."""
 
+import numpy as np
 import pytest
 
 import libraries
@@ -68,3 +69,23 @@ def test_views_that_reach_past_32_bits(rng):
     view = gpu.cupy.empty((5, 2**29 + 7), "float16")[::-1, 3:103]
     view[...] = gpu.array(x)
     assert_same_bits(gpu.numpy(pypace.Table(*table)(view)), oracle.evaluate(x, *table))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("pieces", "distinct"), [(16, 1), (16, 4096), (256, 4096), (3000, 4096)])
+def test_coefficient_gradients_stay_accurate_over_2_to_the_28(rng, pieces, distinct, deterministic):
+    """Repeated terms of one sign are the worst case for a float32 sum."""
+    gpu = libraries.get("torch-cuda")
+    coeffs, points = random_table(rng, pieces, 3)
+    x, weights = rng.uniform(0.1, 4, (2, distinct)).astype("float32")
+    copies, learnt = 2**28 // distinct, gpu.array(coeffs).requires_grad_()
+    y = pypace.pwpa(gpu.array(x).repeat(copies), learnt, gpu.array(points))
+    gpu.torch.use_deterministic_algorithms(deterministic)
+    try:
+        y.backward(gpu.array(weights).repeat(copies))
+    finally:
+        gpu.torch.use_deterministic_algorithms(False)
+    expected = np.zeros(coeffs.shape)
+    terms = weights[:, None] * np.vander(x.astype("float64"), 4)
+    np.add.at(expected, np.searchsorted(points[1:-1], x, side="right"), copies * terms)
+    np.testing.assert_allclose(gpu.numpy(learnt.grad), expected, rtol=1e-4)
