@@ -192,6 +192,8 @@ class Cuda final : public GpuBackend {
     }
     check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyHostToDevice, launcher.stream()),
           "uploading");
+    // Elsewhere the driver has taken a copy of pageable memory by now.
+    if (launcher.device().reads_host_memory) synchronize(context, false);
   }
 
   void synchronize(const pace_context& context, bool whole_device) const override {
