@@ -36,9 +36,9 @@ def evaluate(
 ) -> Any:
     """The table's derivative of this order at x, times the gate if there is one."""
     small_key = key = None
-    if out is None and not linear_scan:
+    if not linear_scan:
         library = library_of(x)
-        if gate is None and not order:
+        if gate is None and out is None and not order:
             small_key = source.repeat_key(library, x)
             if repeat := source.repeats.get(small_key):
                 table, dtype, context = repeat
@@ -53,11 +53,14 @@ def evaluate(
             elif library.name == "numpy" and (array := library.adopt(x, "x")) is not x:
                 result = evaluate(source, array)  # as an array, the call can be repeated
                 return result if result.shape else result[()]
-        key = recording_key(source, library, (x, gate), order)
-        if recording := source.repeats.get(key):
-            result = library.new_result(x)
-            recording.replay(x, gate, result)
-            return result
+        key = recording_key(source, library, (x, gate, out), order)
+        if recording := source.recordings.get(key):
+            if out is None:
+                return recording.result_of(x, gate)
+            if library.is_writable(out):
+                recording.replay(x, gate, out)
+                library.written(out)
+                return out
 
     site = Site(x, lib.PACE_LINEAR_SCAN if linear_scan else 0)
     inputs = site.struct(site.view), site.optional_struct(gate, "gate")
@@ -74,7 +77,7 @@ def evaluate(
         if not site.view.shape and site.library.name == "numpy":
             return result[()]  # a number for a number
     elif small_key is not None and source.may_repeat(site) and not site.context.workspace:
-        remember(source, small_key, (table, CODES[site.view.dtype], site.context))
+        remember(source.repeats, small_key, (table, CODES[site.view.dtype], site.context))
     return result
 
 
@@ -95,7 +98,7 @@ def differentiate(
     """
     library = library_of(x)
     key = recording_key(source, library, (x, grad_out), sums_dtype, wants_x, order, deterministic)
-    if recording := source.repeats.get(key):
+    if recording := source.recordings.get(key):
         table = recording.arguments[0]
         grad_x = library.new_result(x) if wants_x else None
         sums = library.empty((table.pieces, table.degree + 1), sums_dtype, x)
@@ -133,10 +136,8 @@ def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
     library = library_of(x)
     other = reciprocal.table_key(library)
     key = None if other is None else recording_key(exp, library, (x,), "softmax", other, axis)
-    if recording := exp.repeats.get(key):
-        result = library.new_result(x)
-        recording.replay(x, result)
-        return result
+    if recording := exp.recordings.get(key):
+        return recording.result_of(x)
 
     site = Site(x)
     axis = row_axis(axis, len(site.view.shape))
@@ -151,10 +152,8 @@ def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centre
     """Layer normalisation if centred, else RMS normalisation, which has no bias."""
     library = library_of(x)
     key = recording_key(rsqrt, library, (x, weight, bias), "normalize", eps, centred)
-    if recording := rsqrt.repeats.get(key):
-        result = library.new_result(x)
-        recording.replay(x, weight, bias, result)
-        return result
+    if recording := rsqrt.recordings.get(key):
+        return recording.result_of(x, weight, bias)
 
     site = Site(x)
     inputs = [site.struct(site.view), site.optional_struct(weight, "weight")]

@@ -87,7 +87,7 @@ class Plans(Planned):
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.form = definition.form
-        self.repeats = {}
+        self.repeats, self.recordings = {}, {}
         self._token = object()  # unlike an id, it is never another table's
         self.tensors = PlanTensors(self)
         self._on_host: dict[str, NDArray[np.uint8]] = {}

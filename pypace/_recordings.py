@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 from pypace._arrays import Library
 from pypace._binding import check
@@ -16,12 +16,13 @@ from pypace._site import Site
 from pypace._sources import Source
 
 _MOST_ENTRIES = 512
+_Entry = TypeVar("_Entry")
 
 
-def remember(source: Source, key: Hashable, entry: object) -> None:
-    if len(source.repeats) >= _MOST_ENTRIES:
-        source.repeats.clear()
-    source.repeats[key] = entry
+def remember(entries: dict[Hashable, _Entry], key: Hashable, entry: _Entry) -> None:
+    if len(entries) >= _MOST_ENTRIES:
+        entries.clear()
+    entries[key] = entry
 
 
 def recording_key(
@@ -62,6 +63,12 @@ class Recording:
         if status := self.function(*self.arguments):
             check(status)
 
+    def result_of(self, x: Any, *inputs: Any) -> Any:
+        """Replays a call whose only result is a new array like x."""
+        result = self.library.new_result(x)
+        self.replay(x, *inputs, result)
+        return result
+
 
 def run(
     source: Source,
@@ -78,4 +85,4 @@ def run(
     given = [id(array) for array in arrays if array is not None]
     read_in_place = given == [id(owner) for _, _, owner in site.structs]
     if key is not None and read_in_place and source.may_repeat(site):
-        remember(source, key, Recording(site, function, arguments))
+        remember(source.recordings, key, Recording(site, function, arguments))

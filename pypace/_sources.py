@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,18 +15,22 @@ from pypace._dtypes import CODES, SIZES, arithmetic_dtype
 from pypace._form import Form, Modes, pieces_and_degree
 from pypace._site import Site
 
+if TYPE_CHECKING:
+    from pypace._recordings import Recording
+
 _PLAIN_MODES = Modes()
 
 
 class Source(abc.ABC):
     __slots__ = ()
 
-    repeats: dict[Hashable, Any]
-    """Calls that can be made again. Only addresses and shapes are remembered, never values.
+    # Calls that can be made again. Only addresses and shapes are remembered, never values.
 
-    A `repeat_key` gives the `pace_table*`, dtype code and `pace_context*` of a plain call on a
-    small contiguous x. A `recording_key` gives a `Recording` of any other.
-    """
+    repeats: dict[Hashable, tuple[Any, int, Any]]
+    """By `repeat_key`: the `pace_table*`, dtype code and `pace_context*` for a small, plain x."""
+
+    recordings: dict[Hashable, Recording]
+    """By `recording_key`: any other call."""
 
     arrays: tuple[Any, ...] = ()
     """The caller's arrays that each call reads."""
@@ -64,7 +68,7 @@ class PlanArray(Planned):
 
     __slots__ = ("plan",)
 
-    repeats: ClassVar[dict[Hashable, Any]] = {}  # type: ignore[misc]
+    repeats, recordings = {}, {}  # for all instances, as each lasts one call
 
     def __init__(self, plan: Any, form: Form) -> None:
         self.plan, self.form = plan, form
@@ -84,7 +88,7 @@ class PlanArray(Planned):
 class Arrays(Source):
     """A table in the caller's arrays, read afresh on every call."""
 
-    repeats: ClassVar[dict[Hashable, Any]] = {}  # type: ignore[misc]
+    repeats, recordings = {}, {}  # for all instances, as each lasts one call
 
     def __init__(
         self,

@@ -93,10 +93,13 @@ class Library(abc.ABC):
         layout = self.layout_key(array)
         return None if layout is None else (self.address(array), layout)
 
-    # These three take arrays that have a `layout_key`.
+    # The rest take arrays that have a `layout_key`.
 
     def address(self, array: Any) -> int:
         raise NotImplementedError
+
+    def is_writable(self, array: Any) -> bool:
+        return True
 
     def stream_key(self, x: Any) -> int:
         """The current stream of x's device."""

@@ -88,7 +88,7 @@ class NumPy(Library):
         if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
             raise TypeError(f"{name} is a masked array, whose mask would be lost: use .filled()")
         dtype = dtype_name(array.dtype)
-        pointer, writable = array.ctypes.data, array.flags.writeable
+        pointer, writable = array.ctypes.data, self.is_writable(array)
         return View(pointer, dtype, array.shape, array.strides, CPU, writable, array)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
@@ -116,6 +116,9 @@ class NumPy(Library):
         if array.flags.c_contiguous:
             return _contiguous_address(array)
         return array.ctypes.data  # type: ignore[no-any-return]
+
+    def is_writable(self, array: Any) -> bool:
+        return array.flags.writeable  # type: ignore[no-any-return]
 
     def new_result(self, x: Any) -> Any:
         return np.empty_like(x)

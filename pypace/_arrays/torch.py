@@ -55,7 +55,7 @@ class Torch(Library):
                 order_before(array.detach(), device, stream)
         size = array.element_size()
         strides = tuple([stride * size for stride in array.stride()])
-        writable = not array.is_inference() or torch.is_inference_mode_enabled()
+        writable = self.is_writable(array)
         dtype, shape = dtype_name(array.dtype), tuple(array.shape)
         return View(array.data_ptr(), dtype, shape, strides, device, writable, array)
 
@@ -116,6 +116,9 @@ class Torch(Library):
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
     new_result = staticmethod(torch.empty_like)  # type: ignore[assignment]
+
+    def is_writable(self, array: Any) -> bool:
+        return not array.is_inference() or torch.is_inference_mode_enabled()
 
     def stream_key(self, x: Any) -> int:
         return _current_stream(x.get_device()) if x.is_cuda else 0

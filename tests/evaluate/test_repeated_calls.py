@@ -8,7 +8,7 @@ import pytest
 
 import oracle
 import pypace
-from calls import MEDIUM
+from calls import MEDIUM, STEPS, check_view, evaluator, main_ways
 from helpers import assert_same_bits, random_table, random_values
 
 VIEWS = [lambda a: a, lambda a: a.T, lambda a: a[:, ::2], lambda a: a[::2], lambda a: a[1:]]
@@ -74,3 +74,41 @@ def test_no_array_is_kept():
     del x
     gc.collect()
     assert [array() for array in arrays] == [None] * 3
+
+
+@main_ways
+def test_each_out_gets_its_own_result(library, rng, way):
+    table = random_table(rng, 9, 3)
+    function = evaluator(way, library, *table)
+    for view in VIEWS * 3:
+        x = view(random_values(rng, (8, 8))).copy()
+        out = view(np.zeros((8, 8), "float32")[:])
+        check_view(library, function, x, oracle.evaluate(x, *table), out)
+
+
+@main_ways
+def test_a_bad_out_is_still_refused(library, way):
+    function, array = evaluator(way, library, *STEPS), library.array(np.ones(8, "float32"))
+    function(array[:4], out=array[4:]), function(array[:4], out=array[4:])
+    with pytest.raises(ValueError, match="overlap"):
+        function(array[:4], out=array[1:5])
+    assert library.numpy(array).tolist() == [1] * 4 + [20] * 4
+
+
+def test_a_read_only_out_is_still_refused():
+    table, x, out = pypace.Table(*STEPS), np.ones(4), np.zeros(4)
+    table(x, out=out), table(x, out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        table(x + 1, out=out)
+    assert out.tolist() == [20] * 4
+
+
+def test_pytorch_still_guards_out(torch_library):
+    table, x = pypace.Table(*STEPS), torch_library.array(np.ones(4, "float32"))
+    out = x.clone()
+    assert [table(x, out=out)._version for _ in range(3)] == [1, 2, 3]
+    with torch_library.torch.inference_mode():
+        frozen = x.clone()
+    with pytest.raises(ValueError, match="read-only"):
+        table(x, out=frozen)
