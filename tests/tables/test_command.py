@@ -1,5 +1,6 @@
 """The pypace command, and its exports run from C."""
 
+import os
 import subprocess
 import sys
 
@@ -148,3 +149,12 @@ def test_an_error_is_one_line_and_loses_nothing(line, cause, command, tmp_path):
 def test_ctrl_c_is_one_line(command, tmp_path):
     (tmp_path / "impatient.py").write_text("def f(x):\n    raise KeyboardInterrupt\n")
     assert command("fit impatient:f --domain 0 1") == (130, "", "pypace: interrupted\n")
+
+
+def test_a_reader_that_has_left_gets_no_message():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "pypace", "info"]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (result.returncode, result.stderr) == (141, b"")
