@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Hashable
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,6 +79,8 @@ class NumPy(Library):
                 value = np.asarray(value)
             except ValueError as error:
                 raise ValueError(f"{name} is not an array of numbers: {error}") from None
+            if value.dtype == object and all(isinstance(item, Real) for item in value.flat):
+                value = value.astype(np.float64)  # integers past 64 bits, and fractions
         if value.dtype.kind in "iu":
             return _converted(value, np.float64)
         return value if value.dtype.isnative else _converted(value, value.dtype.newbyteorder("="))

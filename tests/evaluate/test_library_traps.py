@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ def test_big_endian_data_is_read_right_or_refused(position):
     for call in (pypace.pwpa, lambda x, *table: pypace.Table(*table)(x)):
         with contextlib.suppress(TypeError):
             assert call(*arguments).tolist() == [10, 30]
+
+
+def test_python_numbers_that_numpy_holds_as_objects():
+    table = [[0, Fraction(1, 2)], [1, 0]], [-(10**30), 0, 10**30]
+    for function in (pypace.Table(*table), lambda x: pypace.pwpa(x, *table)):
+        assert function([-1, 2**70]).tolist() == [0.5, 2.0**70]
+        assert function(2**70) == 2.0**70
+        with pytest.raises(TypeError, match="object"):
+            function([1.0, None])
 
 
 @main_ways
