@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. The helper modules beside this file are importable."""
 
+import contextlib
 import os
 import zlib
 
@@ -18,6 +19,25 @@ import libraries  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-pools",
+        action="store_true",
+        help="allocate each GPU array on its own, so that compute-sanitizer sees its ends",
+    )
+    parser.addoption("--leak-calls", type=int, default=1000, help="calls in each test for leaks")
+
+
+@pytest.fixture(autouse=True)
+def _pools(request):
+    marker = request.node.get_closest_marker
+    with contextlib.ExitStack() as stack:
+        if request.config.getoption("--without-pools") and marker("gpu") and not marker("pooled"):
+            for name in ("cupy", "torch-cuda"):
+                stack.enter_context(libraries.get(name).without_pool())
+        yield
 
 
 def pytest_collection_modifyitems(items):

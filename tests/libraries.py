@@ -61,6 +61,10 @@ class Library:
     def synchronize(self):
         pass
 
+    def reserved_bytes(self):
+        """The GPU memory that the library's pool holds."""
+        return 0
+
 
 class NumPy(Library):
     def buffer(self, values):
@@ -105,6 +109,18 @@ class Torch(Library):
     def synchronize(self):
         if self.on_gpu:
             self.torch.cuda.synchronize()
+
+    def reserved_bytes(self):
+        return self.torch.cuda.memory_reserved() if self.on_gpu else 0
+
+    @contextlib.contextmanager
+    def without_pool(self):
+        self.torch.cuda.init()
+        self.torch.cuda.caching_allocator_enable(False)
+        try:
+            yield
+        finally:
+            self.torch.cuda.caching_allocator_enable(True)
 
     def new_stream(self):
         """A stream that does not wait for the default one, and its integer handle."""
@@ -163,6 +179,12 @@ class CuPy(Library):
 
     def synchronize(self):
         self.cupy.cuda.runtime.deviceSynchronize()
+
+    def reserved_bytes(self):
+        return self.cupy.get_default_memory_pool().total_bytes()
+
+    def without_pool(self):
+        return self.cupy.cuda.using_allocator(None)
 
     def new_stream(self):
         stream = self.cupy.cuda.Stream(non_blocking=True)

@@ -173,6 +173,7 @@ def test_host_pointers_do_not_break_the_context(gpu, rng):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 def test_uploading_and_capture_without_the_runtime(gpu):
     (stream, handle), context = gpu.library.new_stream(), gpu.context()
     context.stream, capturing = gpu.ffi.cast("void*", handle), gpu.ffi.new("int32_t*", -1)

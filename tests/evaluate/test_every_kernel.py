@@ -1,7 +1,4 @@
-"""A short tour of every evaluation kernel, with CuPy alone, for compute-sanitizer:
-
-compute-sanitizer --tool memcheck python -m pytest tests/evaluate/test_every_kernel.py
-"""
+"""A short tour of every evaluation kernel, with CuPy alone."""
 
 import numpy as np
 import pytest
@@ -25,10 +22,7 @@ each_pair = pytest.mark.parametrize(("x_dtype", "table_dtype"), DTYPE_PAIRS)
 
 @pytest.fixture
 def gpu():
-    """CuPy without its pool, whose slack would hide an access out of bounds."""
-    library = libraries.get("cupy")
-    with library.cupy.cuda.using_allocator(None):
-        yield library
+    return libraries.get("cupy")
 
 
 @each_pair

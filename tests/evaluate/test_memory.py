@@ -8,7 +8,6 @@ import pytest
 
 import libraries
 import oracle
-import pypace
 from calls import STEPS, each_way, evaluator, main_ways
 from helpers import random_table, run_python
 
@@ -51,6 +50,7 @@ def test_a_call_takes_its_result_and_a_bounded_workspace(rng, way, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 @main_ways
 def test_pytorch_results_come_from_its_allocator(rng, way):
     library = libraries.get("torch-cuda")
@@ -62,18 +62,6 @@ def test_pytorch_results_come_from_its_allocator(rng, way):
     before = cuda.memory_allocated()
     y = function(x)
     assert y.nbytes <= cuda.max_memory_allocated() - before < y.nbytes + 2 * MEGABYTE
-
-
-@pytest.mark.gpu
-def test_dropped_tables_give_their_gpu_memory_back(rng):
-    library = libraries.get("cupy")
-    x, table = library.array(np.ones(8, "float32")), random_table(rng, 4096, 15)
-    pool = library.cupy.cuda.MemoryPool()
-    with library.cupy.cuda.using_allocator(pool.malloc):
-        for _ in range(300):
-            pypace.Table(*table)(x)
-    library.synchronize()
-    assert pool.total_bytes() < 150 * table[0].nbytes
 
 
 @pytest.mark.gpu
@@ -114,24 +102,6 @@ refused(from_words, [0], dtype="float32", degree=2**32, pieces=2**32)
 print(pypace.pwpa(0.5, [[2, 0]], [0, 1]))
 """
     assert run_python("-c", program) == "1.0\n"
-
-
-def test_calls_and_tables_leak_no_host_memory(rng):
-    table, x = random_table(rng, 16, 3), np.ones(8, "float32")
-
-    def growth(calls):
-        before = tracemalloc.get_traced_memory()[0]
-        for _ in range(calls):
-            pypace.Table(*table)(x)
-            pypace.pwpa(x, *table)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0] - before
-
-    tracemalloc.start()
-    # The interpreter's own tables grow now and then; a leak would show in every round.
-    leaks = all(growth(500) >= 8 * 500 for _ in range(6))
-    tracemalloc.stop()
-    assert not leaks
 
 
 @main_ways

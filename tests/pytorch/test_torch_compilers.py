@@ -81,6 +81,7 @@ def test_one_graph_serves_every_shape_and_sees_changed_coefficients(torch_librar
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 def test_reduce_overhead():
     model = Model("cuda")
     function = torch.compile(model, fullgraph=True, mode="reduce-overhead")
@@ -231,6 +232,7 @@ def test_fake_tensors_leave_nothing_fake_behind(torch_library):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 def test_a_training_step_in_a_cuda_graph():
     model, x = Model("cuda"), values((8, 8), "cuda", torch.float32)
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
