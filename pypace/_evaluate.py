@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace._arrays import library_of, stream_handle
+from pypace._arrays import library_of, stream_of
 from pypace._binding import check, ffi, lib
 from pypace._dtypes import CODES, from_bits, to_bits
 from pypace._operators import operators_for
@@ -23,7 +23,7 @@ def call(source: Source, x: Any, gate: Any, out: Any, stream: Any, linear_scan: 
     operators = operators_for(x, gate, *source.arrays)
     if stream is None:
         return operators.evaluate(source, x, gate, out, linear_scan)
-    with library_of(x).use_stream(stream_handle(stream), x):
+    with library_of(x).use_stream(stream_of(stream), x):
         return operators.evaluate(source, x, gate, out, linear_scan)
 
 

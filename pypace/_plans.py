@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 _PER_THREAD_STREAM = 2  # one handle for many streams
 
-# Dropped copies that a kernel may still be reading, by device.
-_retired: dict[int, dict[object, View]] = {}
+_MOST_RETIRED_BYTES = 2**25  # on each GPU
+_LEAST_BYTES = 2**12  # that a copy counts as, which also bounds their number
 
 
 class PlanTensors:
@@ -48,22 +49,45 @@ class PlanTensors:
         getattr(self, name)
 
 
+class _Retired:
+    """One GPU's dropped copies that a kernel may still be reading.
+
+    Waiting for the whole device stalls every stream and fails any capture, so they are let pile up.
+    """
+
+    def __init__(self) -> None:
+        self.views: list[View] = []  # any thread may append, also from a finalizer
+        self._freeing = threading.Lock()
+        self._counted = self._bytes = 0
+
+    def free_if_many(self, site: Site) -> None:
+        with self._freeing:
+            for view in self.views[self._counted :]:
+                self._counted += 1
+                self._bytes += max(view.shape[0], _LEAST_BYTES)
+            if self._bytes > _MOST_RETIRED_BYTES:
+                check(lib.pace_synchronize(site.context, True))
+                del self.views[: self._counted]
+                self._counted = self._bytes = 0
+
+
+_retired: dict[int, _Retired] = {}
+
+
 class _DeviceCopy:
     """Memory pools reuse a freed block at once, in the order of the stream that allocated it.
 
-    So a copy that another stream has used is kept until the device has been waited for, which the
-    next upload does. Nothing needs recording on a call, nor a handle that may be gone by then.
+    So a copy that another stream has used is retired, not freed. Nothing needs recording on a call,
+    nor a handle that may be gone by then.
     """
 
     def __init__(self, site: Site, plan: NDArray[np.uint8]) -> None:
         self._safe_to_free = True
         self._view = site.upload(plan, "call this Table once, on such an x, before the capture")
         self._home_stream = site.stream
-        self._retired = _retired.setdefault(site.device, {})
-        finished = list(self._retired)
-        check(lib.pace_synchronize(site.context, bool(finished)))
-        for key in finished:
-            self._retired.pop(key, None)
+        self._retired = _retired.setdefault(site.device, _Retired())
+        check(lib.pace_synchronize(site.context, False))
+        self._retired.free_if_many(site)
 
     def pointer_for(self, site: Site) -> int:
         at_home = site.stream == self._home_stream != _PER_THREAD_STREAM
@@ -78,7 +102,7 @@ class _DeviceCopy:
 
     def __del__(self) -> None:
         if not self._safe_to_free:
-            self._retired[object()] = self._view
+            self._retired.views.append(self._view)
 
 
 class Plans(Planned):

@@ -58,7 +58,7 @@ class Recording:
                 structs[index].data = address(array)
                 index += 1
         if self.workspace:
-            workspace = self.library.empty((self.workspace,), "uint8", arrays[0])
+            workspace = self.library.workspace(self.workspace, arrays[0])
             self.context.workspace = address(workspace)
         if status := self.function(*self.arguments):
             check(status)

@@ -95,7 +95,8 @@ class Site:
 
     def reserve_workspace(self, size: int) -> None:
         if size:
-            self.context.workspace = self.new_array((size,), "uint8")[1].pointer
+            workspace = self.library.workspace(size, self.array)
+            self.context.workspace = self.write(workspace, "the workspace").pointer
             self.context.workspace_bytes = size
 
     def upload(self, data: NDArray[np.uint8], advice: str) -> View:

@@ -7,9 +7,9 @@ import operator
 import sys
 from typing import Any
 
-from pypace._arrays.base import Library, View
+from pypace._arrays.base import Library, Stream, View
 
-__all__ = ["Library", "View", "library_of", "stream_handle"]
+__all__ = ["Library", "View", "library_of", "stream_of"]
 
 _KNOWN = (
     ("numpy", "ndarray"),
@@ -38,8 +38,8 @@ def library_of(value: Any) -> Library:
     return library
 
 
-def stream_handle(stream: Any) -> int:
-    """The `cudaStream_t` of what a caller passed as `stream=`."""
+def stream_of(stream: Any) -> Stream:
+    """Reads what a caller passed as `stream=`."""
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         _version, handle = protocol() if callable(protocol) else protocol
@@ -52,4 +52,4 @@ def stream_handle(stream: Any) -> int:
         )
     if not 0 <= operator.index(handle) < 2**64:
         raise ValueError(f"stream is {handle}, which is no CUDA stream's handle")
-    return operator.index(handle)
+    return Stream(operator.index(handle), stream)

@@ -32,6 +32,14 @@ class View(NamedTuple):
         return ffi.new("pace_array*", fields), numbers
 
 
+class Stream(NamedTuple):
+    """A caller's `stream=`."""
+
+    handle: int
+    """Its `cudaStream_t`."""
+    given: object
+
+
 class Library(abc.ABC):
     """One array library: reading its arrays, allocating more, and finding its stream."""
 
@@ -55,6 +63,10 @@ class Library(abc.ABC):
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
         """A contiguous array on the device of `like`. `dtype` may also be "uint8"."""
 
+    def workspace(self, size: int, like: Any) -> Any:
+        """A uint8 array that is dropped as soon as the work that uses it is queued."""
+        return self.empty((size,), "uint8", like)
+
     @abc.abstractmethod
     def empty_like(self, array: Any, view: View) -> Any:
         """A result for `array`, with its dimensions in the same order in memory."""
@@ -68,7 +80,7 @@ class Library(abc.ABC):
         """The handle of the stream that work on this GPU goes to."""
 
     @abc.abstractmethod
-    def use_stream(self, handle: int, like: Any) -> AbstractContextManager[object]:
+    def use_stream(self, stream: Stream, like: Any) -> AbstractContextManager[object]:
         """Makes a stream current on the device of `like`, if that is a GPU."""
 
     def written(self, array: Any) -> None:  # noqa: B027

@@ -10,7 +10,7 @@ import cupy
 from cupy.cuda import get_current_stream
 from cupy.cuda.runtime import getDevice
 
-from pypace._arrays.base import Library, View
+from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.dlpack import order_before
 from pypace._arrays.numpy import dtype_name, named_dtype
 
@@ -23,7 +23,11 @@ class _Handle:
         return 0, self.handle
 
 
-def _stream_of(handle: int) -> Any:
+def _cupy_stream(stream: Stream) -> Any:
+    handle, given = stream
+    # Stream-ordered allocations are freed on their stream only while its Python object lives.
+    if isinstance(given, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        return given
     if handle in (0, 1):
         return cupy.cuda.Stream.null
     if hasattr(cupy.cuda.Stream, "from_external"):
@@ -48,6 +52,12 @@ class CuPy(Library):
         with like.device:
             return cupy.ndarray(shape, named_dtype(dtype))
 
+    def workspace(self, size: int, like: Any) -> Any:
+        with like.device:
+            # The pool would hand out a block that a graph goes on writing to. This is the graph's.
+            memory = cupy.cuda.malloc_async(size) if get_current_stream().is_capturing() else None
+            return cupy.ndarray((size,), "uint8", memory)
+
     def empty_like(self, array: Any, view: View) -> Any:
         return self.new_result(array)
 
@@ -58,9 +68,15 @@ class CuPy(Library):
         return int(get_current_stream(device).ptr)
 
     @contextlib.contextmanager
-    def use_stream(self, handle: int, like: Any) -> Iterator[None]:
-        with like.device, _stream_of(handle):
-            yield
+    def use_stream(self, stream: Stream, like: Any) -> Iterator[None]:
+        # Leaving `with stream` would forget a stream that the caller chose with `use()`.
+        with like.device:
+            previous = get_current_stream()
+            _cupy_stream(stream).use()
+            try:
+                yield
+            finally:
+                previous.use()
 
     def call_key(self, x: Any) -> Hashable | None:
         device = x.data.device_id

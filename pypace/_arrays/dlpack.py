@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pypace._arrays.base import Library, View
+from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.numpy import named_dtype
 from pypace._binding import CPU, check, ffi, lib, new_context
 
@@ -153,8 +153,8 @@ class DLPack(Library):
         return _stream.get()
 
     @contextlib.contextmanager
-    def use_stream(self, handle: int, like: Any) -> Iterator[None]:
-        token = _stream.set(handle)
+    def use_stream(self, stream: Stream, like: Any) -> Iterator[None]:
+        token = _stream.set(stream.handle)
         try:
             yield
         finally:

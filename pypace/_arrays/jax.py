@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from pypace._arrays.base import View
+from pypace._arrays.base import Stream, View
 from pypace._arrays.dlpack import DLPack
 from pypace._arrays.numpy import LIBRARY as NUMPY
 
@@ -33,7 +33,7 @@ class Jax(DLPack):
     def to_host(self, array: Any) -> Any:
         return np.asarray(array)
 
-    def use_stream(self, handle: int, like: Any) -> NoReturn:
+    def use_stream(self, stream: Stream, like: Any) -> NoReturn:
         raise ValueError("stream= cannot be used with JAX, which runs its work on XLA's stream")
 
 

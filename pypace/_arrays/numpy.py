@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace._arrays.base import Library, View
+from pypace._arrays.base import Library, Stream, View
 from pypace._binding import CPU, ffi
 from pypace._dtypes import SIZES
 
@@ -106,7 +106,7 @@ class NumPy(Library):
     def current_stream(self, device: int) -> int:
         return 0
 
-    def use_stream(self, handle: int, like: Any) -> contextlib.AbstractContextManager[object]:
+    def use_stream(self, stream: Stream, like: Any) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def call_key(self, x: Any) -> Hashable | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pypace._arrays.base import Library, View
+from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.dlpack import order_before
 from pypace._binding import CPU
 from pypace._dtypes import CODES
@@ -71,12 +71,12 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return _current_stream(device)
 
-    def use_stream(self, handle: int, like: Any) -> contextlib.AbstractContextManager[object]:
+    def use_stream(self, stream: Stream, like: Any) -> contextlib.AbstractContextManager[object]:
         if not like.is_cuda:
             return contextlib.nullcontext()
-        if handle in (0, 1):
+        if stream.handle in (0, 1):
             return torch.cuda.stream(torch.cuda.default_stream(like.device))
-        return torch.cuda.stream(torch.cuda.ExternalStream(handle, like.device))  # type: ignore[no-untyped-call]
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, like.device))  # type: ignore[no-untyped-call]
 
     def written(self, array: Any) -> None:
         if not array.is_inference():

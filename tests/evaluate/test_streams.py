@@ -18,6 +18,8 @@ from helpers import assert_same_bits, random_table, random_values
 
 STALL_CYCLES = 60_000_000
 
+pytestmark = pytest.mark.pooled
+
 
 class Job:
     """A table and an x of zeros, whose real values wait in `source`."""
@@ -159,6 +161,20 @@ def test_a_graph_replays_on_new_values(gpu_library, rng, way, count, dtype):
     job.check(y)
 
 
+@pytest.mark.parametrize(("way", "count"), [("aos", MEDIUM), ("table", 2**25)])
+def test_a_graph_keeps_its_workspace_from_later_arrays(gpu_library, rng, way, count):
+    job, (stream, _) = Job(gpu_library, rng, count), gpu_library.new_stream()
+    function, ones = evaluator(way, gpu_library, *job.table), np.ones(2**12, "uint8")
+    with gpu_library.use(stream):
+        function(job.source, out=job.x)
+        with gpu_library.capture(stream) as replay:
+            function(job.source, out=job.x)
+        later = [gpu_library.array(ones) for _ in range(2**10)]  # they fill the pool's gaps
+        replay(), replay()
+        assert all(gpu_library.numpy(array).all() for array in later)
+    job.check(job.x)
+
+
 def test_a_graph_of_pwpa_replays_on_a_new_table(gpu_library, rng):
     job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
     arrays = [gpu_library.array(part) for part in random_table(rng, 16, 3)]
@@ -196,6 +212,46 @@ def test_dropping_a_table_does_not_break_a_capture(gpu_library, rng):
         y = table(job.source)
     replay()
     job.check(y)
+
+
+def test_a_first_call_does_not_break_another_streams_capture(gpu_library, rng):
+    job, cupy = Job(gpu_library, rng), libraries.get("cupy")
+    (stream, _), (capturing, _) = gpu_library.new_stream(), cupy.new_stream()
+    dropped, table, values = pypace.Table(*STEPS), pypace.Table(*job.table), cupy.array(np.ones(2))
+    dropped(job.x), dropped(job.x, stream=stream), dropped(values)
+    doubling = pypace.Table([[2, 0]], [0, 1])
+    doubling(values)
+    del dropped
+    with cupy.capture(capturing) as replay:
+        doubling(values, out=values)
+        y = table(job.source, stream=stream)
+    replay()
+    job.check(y)
+    assert values.tolist() == [2, 2]
+
+
+@pytest.mark.gpu
+@main_ways
+def test_a_cupy_stream_chosen_with_use_stays_current(way):
+    library = libraries.get("cupy")
+    function, x = evaluator(way, library, *STEPS), library.array(np.ones(4))
+    (chosen, _), given = library.new_stream(), library.new_stream()
+    try:
+        chosen.use()
+        for stream in (*given, 0):
+            function(x, stream=stream)
+            assert library.cupy.cuda.get_current_stream() is chosen
+    finally:
+        library.cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.gpu
+def test_cupys_async_allocator_frees_on_the_given_stream(rng):
+    library = libraries.get("cupy")
+    cuda, (stream, _) = library.cupy.cuda, library.new_stream()
+    with cuda.using_allocator(cuda.malloc_async):
+        y = pypace.Table(*STEPS)(library.array(np.ones(4)), stream=stream)
+    assert y.data.mem.stream_ref() is stream
 
 
 @pytest.mark.gpu

@@ -21,10 +21,9 @@ WORKSPACE_BYTES = 1024
 
 class _Current(threading.local):
     def __init__(self):
-        self.device, self.streams = 0, {}
+        self.device, self.streams, self.entered = 0, {}, [Stream.null]
 
 
-current = _Current()
 _handles = itertools.count(16, 16)
 
 
@@ -38,6 +37,7 @@ class Gpu:
         self.queues = {0: collections.deque()}
         self.allocations_left = float("inf")
         self.running = threading.Lock()
+        self.device_waits = 0
 
     def allocate(self, stream, size):
         if self.allocations_left <= 0:
@@ -80,15 +80,24 @@ class Stream:
         if ptr is None:
             gpus[current.device].queues[self.ptr] = collections.deque()
 
-    def __enter__(self):
-        self.previous = dict(current.streams)
+    def use(self):
         current.streams[current.device] = self
 
+    def __enter__(self):
+        current.entered.append(self)
+        self.use()
+
     def __exit__(self, *_):
-        current.streams = self.previous
+        """As in CuPy, back to the stream of the enclosing block, whatever `use` chose."""
+        current.entered.pop()
+        current.entered[-1].use()
+
+    def is_capturing(self):
+        return False
 
 
 Stream.null = Stream(0)
+current = _Current()
 
 
 def get_current_stream(device=None):
@@ -101,7 +110,7 @@ class ndarray:
     _c_contiguous = True
     device = property(lambda self: Device(self.data.device_id))
 
-    def __init__(self, shape, dtype):
+    def __init__(self, shape, dtype, memptr=None):
         self.shape, self.dtype, self.size = shape, np.dtype(dtype), int(np.prod(shape))
         self.gpu, self.stream = gpus[current.device], get_current_stream().ptr
         self.block = self.gpu.allocate(self.stream, self.size * self.dtype.itemsize)
@@ -180,6 +189,7 @@ class Libpace:
         )
 
     def pace_synchronize(self, context, whole_device):
+        gpus[context.device].device_waits += whole_device
         gpus[context.device].wait(None if whole_device else context.stream)
 
 

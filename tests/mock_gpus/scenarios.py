@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from mock_cuda import Device, OutOfMemoryError, Stream, asarray, current, gpus
+from mock_cuda import Device, OutOfMemoryError, Stream, asarray, current, get_current_stream, gpus
 
 # isort: split
 import pypace
@@ -76,13 +76,23 @@ def tables_dropped_in_flight():
     assert all((y.get() == value).all() for y, value in results)
 
 
-def dropped_tables_leak_nothing():
+def a_stream_chosen_with_use_stays_current():
+    x, chosen, given = ones(), Stream(), Stream()
+    chosen.use()
+    for function, stream in itertools.product(ways(7), [given, given.ptr, 0]):
+        assert (function(x, stream=stream).get() == 7).all()
+        assert get_current_stream() is chosen
+
+
+def dropped_tables_leak_nothing_and_seldom_stop_the_device():
     x, stream = ones(), Stream()
-    for _ in range(300):
-        table = pypace.Table(*constant(7))
+    large = np.ones((2**14, 16), "float32"), np.arange(2**14 + 1.0)
+    for _ in range(100):
+        table = pypace.Table(*large)
         table(x)
         table(x, stream=stream.ptr)
-    assert len(gpus[0].blocks) < 8
+    assert sum(block.size for block in gpus[0].blocks) < 2**25 + 2**23
+    assert gpus[0].device_waits < 5
 
 
 def out_of_memory_at_every_allocation():
@@ -94,7 +104,7 @@ def out_of_memory_at_every_allocation():
                 assert (function(x).get() == allowed + 2).all()
                 assert allowed > 0
             except OutOfMemoryError:
-                assert current.streams == {}
+                assert get_current_stream() is Stream.null
             gpus[0].allocations_left = float("inf")
             assert (function(x).get() == allowed + 2).all()
 
