@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from pypace._table import Table
 from pypace.torch._approximate import approximate, checked_kinds
-from pypace.torch._report import KINDS
+from pypace.torch._report import KINDS, Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,11 +64,31 @@ class Sweep(list[dict[str, Any]]):
         return figure
 
 
+class _Cloning(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that have a history, too."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].clone()
+        return func(*args, **(kwargs or {}))
+
+
 def _run(model: torch.nn.Module, batch: Any) -> Any:
-    """On a copy of the batch, which an in-place activation would otherwise change between runs."""
-    batch = tree_map_only(
-        torch.Tensor, torch.clone, dict(batch) if isinstance(batch, Mapping) else batch
-    )
+    """On a copy of the batch, which an in-place activation or a cache would change between runs."""
+    copies: dict[int, Any] = {id(module): module for module in model.modules()}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.clone()
+        try:
+            with _Cloning():
+                return copy.deepcopy(value, copies)
+        except Exception:  # such as an open file, which the runs then share
+            return value
+
+    batch = tree_map(copied, dict(batch) if isinstance(batch, Mapping) else batch)
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
@@ -80,10 +103,14 @@ def _logits(output: Any, batch: Any) -> torch.Tensor:
         logits = next((item for item in logits if torch.is_tensor(item) and item.ndim), None)
     if not isinstance(logits, torch.Tensor) or logits.ndim == 0:
         raise TypeError(f"the model's {type(output).__name__} holds no logits: pass a metric")
+    if logits.shape[-1] == 1:  # the odds of yes against no; a softmax of it is always 1
+        logits = torch.cat([torch.zeros_like(logits), logits], -1)
     mask = None
     if isinstance(batch, Mapping):
         has_decoder = "decoder_input_ids" in batch or hasattr(output, "encoder_last_hidden_state")
         mask = batch.get("decoder_attention_mask" if has_decoder else "attention_mask")
+    if mask is not None and mask.ndim == 2 and logits.ndim == 3 and batch.get("past_key_values"):
+        mask = mask[:, -logits.shape[1] :]  # it covers earlier tokens too
     if mask is not None and mask.shape == logits.shape[:-1]:
         return logits[mask.bool()]
     return logits.reshape(-1, logits.shape[-1])
@@ -121,7 +148,17 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         for module, was_training in training.items():
+            if module.training != was_training:
+                module.train(was_training)  # which may do more, such as unmerge LoRA's weights
+        for module, was_training in training.items():
             module.training = was_training
+
+
+def _same_noise(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Rewinds the generators afterwards, for models that draw random numbers even in eval mode."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return torch.random.fork_rng(list(gpus))
 
 
 def _steps(steps: Iterable[Any], total: int | None, progress: bool) -> Iterable[Any]:
@@ -181,11 +218,12 @@ def sweep(
     options: dict[str, Any] = {"tables": tables, "arithmetic": arithmetic, "dtype": dtype}
     sums: list[dict[str, float]] = [collections.defaultdict(float) for _ in settings]
     counts = [0] * len(settings)
+    idle = {chosen: Report() for chosen in choices if chosen}  # until something is replaced
 
     def runs() -> Iterator[tuple[Any, Any, int]]:
         for batch in batches:
             # With no kinds it is exact, but off the fast paths that treat padding differently.
-            with approximate(model, kinds=()):
+            with _same_noise(model), approximate(model, kinds=()):
                 exact = _run(model, batch)
             yield from ((batch, exact, index) for index in range(len(settings)))
 
@@ -194,18 +232,27 @@ def sweep(
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     with _evaluating(model):
         for batch, exact, index in _steps(runs(), total, progress):
-            with approximate(model, *settings[index][:2], kinds=settings[index][2], **options):
-                output = _run(model, batch)
-            if metric is None:
-                measures, count = _compare_logits(output, exact, batch)
-            else:
-                value, count = metric(output, exact), 1
-                measures = dict(value) if isinstance(value, Mapping) else {"metric": value}
+            piece_count, power, chosen = settings[index]
+            with _same_noise(model):
+                with approximate(model, piece_count, power, kinds=chosen, **options) as report:
+                    output = _run(model, batch)
+                if metric is None:
+                    measures, count = _compare_logits(output, exact, batch)
+                else:
+                    value, count = metric(output, exact), 1
+                    measures = dict(value) if isinstance(value, Mapping) else {"metric": value}
+            if any(report.replaced.values()):
+                idle.pop(chosen, None)
+            elif chosen in idle:
+                idle[chosen] = report
             for name, value in measures.items():
                 sums[index][name] += float(value)
             counts[index] += count
     if not counts[0]:
         raise ValueError("batches is empty")
+    for chosen, report in idle.items():
+        message = f"no {' or '.join(chosen)} was approximated, so those records measure nothing"
+        warnings.warn(f"{message}\n{report}", stacklevel=2)
 
     records = Sweep()
     for (piece_count, power, chosen), measures, count in zip(settings, sums, counts, strict=True):

@@ -1,0 +1,26 @@
+"""Small models and settings for the tests of `approximate` and `sweep`."""
+
+import math
+
+from torch_cases import torch, values
+
+COARSE, FINE = {"pieces": 4, "degree": 1}, {"pieces": 32, "degree": 3}
+NONE = {"activation": 0, "softmax": 0, "norm": 0}
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+class HandGELU(torch.nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def data(shape=(2, 4, 6), device="cpu", seed=1):
+    return values(shape, device, torch.float32, seed)
