@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
@@ -14,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from pypace._table import Table
-from pypace.torch import _stack, _stand_ins
+from pypace.torch import _autocast, _checkpoints, _stack, _stand_ins, _uncompiled
 from pypace.torch._functions import Function, Nature, identify, opened, reduced
 from pypace.torch._origins import CONSTANT, Origins
 from pypace.torch._report import KINDS, Report, Site
@@ -23,6 +24,7 @@ from pypace.torch._scripts import scripts_in
 from pypace.torch._tables import Tables
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_serials = itertools.count()
 
 
 class _Setup(NamedTuple):
@@ -56,11 +58,11 @@ class _Mode(TorchFunctionMode):
         setup: _Setup,
         report: Report | None,
         last: FrameType | None = None,
-        around: str | None = None,
+        around: _stack.Caller | None = None,
     ) -> None:
         super().__init__()
         self.setup, self.report, self.last, self.around = setup, report, last, around
-        self.origins = Origins()
+        self.origins, self.serial, self.is_paused = Origins(), next(_serials), False
         self.non_linear: Callable[..., torch.Tensor | None] = _Mode._non_linear
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import takes seconds
             self.non_linear = torch.compiler.disable(self.non_linear)  # type: ignore[no-untyped-call]
@@ -72,7 +74,11 @@ class _Mode(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with _stand_ins.installed(self.setup.stand_ins, _is_approximated), self:
+        with (
+            _stand_ins.installed(self.setup.stand_ins, _is_approximated),
+            _uncompiled.installed(lambda: bool(_active_modes())),
+            self,
+        ):
             yield
 
     def __torch_function__(
@@ -81,10 +87,14 @@ class _Mode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             torch._dynamo.graph_break()  # tables are chosen and counted call by call
         function, kwargs = identify(func), kwargs or {}
+        if self.is_paused:
+            return func(*args, **kwargs)
         if function.nature is Nature.NON_LINEAR:
             result = self.non_linear(self, func, function, args, kwargs)
             if result is not None:
                 return result
+            if function.name in _uncompiled.SELF_COMPILING and not self.is_dormant():
+                func = _uncompiled.captured(func)
         elif function.nature is Nature.COMPOSITE and inspect.isfunction(func):
             with self:
                 return opened(func)(*args, **kwargs)
@@ -92,7 +102,8 @@ class _Mode(TorchFunctionMode):
             self.non_linear(self, func, function, args, kwargs)  # to be reported
         result = func(*args, **kwargs)
         if function.nature is Nature.CONSTANT:
-            self.origins.mark(result, CONSTANT)
+            if function.name != "tensor" or result.ndim == 0:  # a list may hold the model's input
+                self.origins.mark(result, CONSTANT)
         elif self.origins.concern(args):
             self.origins.follow(function, (*args, *kwargs.values()), result)
         return result
@@ -114,15 +125,14 @@ class _Mode(TorchFunctionMode):
         amounts_to = reduced(function.name, args, kwargs)
         if amounts_to is None or self.is_dormant():
             return None
-        module = _stack.calling_module(self.setup.names, self.last)
-        module = self.around if module is None else module
-        if module is None:
+        caller = _stack.caller(sys._getframe(), self.setup.names, self.last) or self.around
+        if caller is None:
             return None
         name, args, kwargs = amounts_to
         try:
-            return self._replace(
-                Call(self.setup.tables, func), name, function, module, args, kwargs
-            )
+            with _outer_blocks_paused():
+                call = Call(self.setup.tables, func)
+                return self._replace(call, name, function, caller, args, kwargs)
         except Exact as reason:
             if self.report is not None:
                 self.report.add_exact(name, str(reason))
@@ -133,7 +143,7 @@ class _Mode(TorchFunctionMode):
         call: Call,
         name: str,
         function: Function,
-        module: str,
+        caller: _stack.Caller,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> torch.Tensor:
@@ -146,17 +156,23 @@ class _Mode(TorchFunctionMode):
         first: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
         operand = (args[1] if len(args) > 1 else kwargs["other"]) if name == "div" else first
         kind = self._kind(rule, operand)
+        if kind == "softmax" and caller.method == "generate":
+            raise Exact("generate samples from it")
 
-        out = first if in_place else out
+        out, given = first if in_place else out, None
         if in_place and torch.is_grad_enabled():  # the gradient needs the input as it was
-            copy = first.clone()
-            args, kwargs = ((copy, *args[1:]), kwargs) if args else ((), {**kwargs, "input": copy})
+            given = first, first.clone()
+        elif out is None and _autocast.widens(function.name, operand):
+            given = operand, operand.float()
+        if given is not None:
+            old, new = given
+            args = tuple(new if arg is old else arg for arg in args)
+            kwargs = {key: new if arg is old else arg for key, arg in kwargs.items()}
         result = rule.replace(call, *args, **kwargs)
-        _stack.extend_checkpoints(self.setup.names, self.last, self._resume, self)
+        _checkpoints.extend(self.setup.names, self.last, self._resumed, self.serial)
         if self.report is not None and call.inputs is not None:
-            with torch._C.DisableTorchFunction():  # an outer block must not take it for a norm
-                site = Site(module, kind, call.function)
-                self.report.add_replaced(site, call.inputs(), call.squaring)
+            site = Site(caller.module, kind, call.function)
+            self.report.add_replaced(site, operand, call.inputs, call.squaring)
         if out is not None:
             result = (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         self.origins.mark(result, kind if rule.is_step and rule.kind else None)
@@ -183,27 +199,41 @@ class _Mode(TorchFunctionMode):
             raise Exact(f"{kind} is not among the kinds")
         return kind
 
-    def _resume(self, recompute: Callable[..., Any], around: str | None) -> Callable[..., Any]:
-        setup, around = self.setup, self.around if around is None else around
+    @contextlib.contextmanager
+    def _resumed(self, last: FrameType, around: _stack.Caller | None) -> Iterator[None]:
+        mode = _Mode(self.setup, None, last, around or self.around)
+        del last
+        try:
+            with mode.running():
+                yield
+        finally:
+            mode.last = None  # or that frame and the mode would keep each other alive
 
-        def resumed(*args: Any, **kwargs: Any) -> Any:
-            mode = _Mode(setup, None, sys._getframe(), around)
-            try:
-                with mode.running():
-                    return recompute(*args, **kwargs)
-            finally:
-                mode.last = None  # or this frame and the mode would keep each other alive
 
-        return resumed
+def _active_modes() -> list[_Mode]:
+    """Those of this thread that will see the next call. A mode is off the stack while it works."""
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return [m for m in modes if isinstance(m, _Mode) and not (m.is_paused or m.is_dormant())]
+
+
+@contextlib.contextmanager
+def _outer_blocks_paused() -> Iterator[None]:
+    """They would take a rule's own steps for the model's, and approximate them again."""
+    outer = _active_modes()
+    for mode in outer:
+        mode.is_paused = True
+    try:
+        yield
+    finally:
+        for mode in outer:
+            mode.is_paused = False
 
 
 def _is_approximated(module: torch.nn.Module) -> bool:
     return any(
-        isinstance(mode, _Mode)
-        and id(module) in mode.setup.names
+        id(module) in mode.setup.names
         and ("activation" in mode.setup.kinds or _stand_ins.is_compiled(module))
-        and not mode.is_dormant()
-        for mode in _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        for mode in _active_modes()
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,27 +30,21 @@ class Nature(enum.Enum):
 
 _NAMES = {
     Nature.COMPOSITE: "multi_head_attention_forward normalize softmin gumbel_softmax tanhshrink",
-    Nature.CONSTANT: "arange linspace logspace",
+    Nature.CONSTANT: "arange linspace logspace tensor",
     Nature.CARRIER: """
         add radd sum mean mul rmul to float double half bfloat16 type type_as contiguous clone view
         reshape flatten squeeze unsqueeze transpose permute expand expand_as repeat getitem
         masked_fill where tril triu cumsum""",
     Nature.PIECEWISE: """
         clamp clamp_min clamp_max clip maximum minimum fmax fmin abs absolute sign sgn heaviside
-        floor ceil round trunc frac fmod remainder mod gt ge lt le greater less greater_equal
-        less_equal max min""",
+        floor ceil round trunc fix frac fmod remainder mod floor_divide floordiv copysign max min
+        gt ge lt le greater less greater_equal less_equal""",
     Nature.NON_LINEAR: """
         pow rpow rdiv float_power hardtanh relu6 hardsigmoid hardshrink softshrink softsign
-        threshold prelu rrelu log_softmax logsumexp logcumsumexp logaddexp logaddexp2
-        cross_entropy cross_entropy_loss binary_cross_entropy binary_cross_entropy_with_logits
-        kl_div ctc_loss batch_norm instance_norm local_response_norm weight_norm renorm matrix_norm
+        threshold prelu rrelu logsumexp logcumsumexp logaddexp logaddexp2 kl_div renorm
         cosine_similarity pairwise_distance cdist pdist dist hypot std_mean lp_pool1d lp_pool2d
-        lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell flex_attention
-        native_layer_norm native_group_norm native_batch_norm native_batch_norm_legit safe_softmax
-        native_batch_norm_legit_no_training fused_rms_norm masked_softmax addcdiv
-        native_multi_head_attention transformer_encoder_layer_fwd scaled_dot_product_attention_math
-        scaled_dot_product_flash_attention scaled_dot_product_flash_attention_for_cpu
-        scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention
+        lp_pool3d lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell addcdiv
+        transformer_encoder_layer_fwd addmm_activation matrix_exp logdet slogdet angle
         log log2 log10 log1p logit xlogy xlog1py entr exp2 expm1 erfc erfcx erfinv ndtr ndtri
         log_ndtr lgamma gammaln digamma polygamma
         mvlgamma igamma igammac i0 sinc polar sin cos tan sinh cosh asin acos atan atan2
@@ -57,6 +52,10 @@ _NAMES = {
 }
 _NATURES = {name: nature for nature, names in _NAMES.items() for name in names.split()}
 _NATURES.update(dict.fromkeys(RULES, Nature.NON_LINEAR))
+# PyTorch has dozens of each, and adds more.
+_NON_LINEAR_FAMILY = re.compile(
+    "(^|_)(attention|softmax|norm|cross_entropy|loss)($|_)(?<!^mse_loss)(?<!^nll_loss)"
+)
 _ALIASES = {"rtruediv": "rdiv", "iadd": "add", "imul": "mul", "ipow": "pow"}
 _ALIASES.update(dict.fromkeys(["truediv", "itruediv", "idiv", "divide", "true_divide"], "div"))
 _IN_PLACE = ("__itruediv__", "__idiv__", "__ipow__", "__iadd__", "__imul__", "__setitem__")
@@ -79,6 +78,8 @@ class Function(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def identify(function: Callable[..., Any]) -> Function:
     spelled = getattr(function, "__name__", "").partition(".")[0]
+    if isinstance(function, torch._ops.HigherOrderOperator):  # such as flex_attention and cond
+        return Function(spelled, Nature.NON_LINEAR, False)
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         namespace = str(function).partition(".")[0]
         if namespace == "pypace":
@@ -89,7 +90,8 @@ def identify(function: Callable[..., Any]) -> Function:
     name = bare.removeprefix("special_").removeprefix("linalg_")
     name = _ALIASES.get(name, name)
     is_listed = _NATURES.get(name.removeprefix("foreach_")) is Nature.NON_LINEAR
-    unlisted = Nature.NON_LINEAR if is_listed or bare.startswith("special_") else Nature.OTHER
+    is_in_family = bare.startswith("special_") or _NON_LINEAR_FAMILY.search(name)
+    unlisted = Nature.NON_LINEAR if is_listed or is_in_family else Nature.OTHER
     in_place = spelled in _IN_PLACE or (spelled.endswith("_") and not spelled.endswith("__"))
     return Function(name, _NATURES.get(name, unlisted), in_place)
 
@@ -112,6 +114,9 @@ def reduced(
     """A call as the function that it amounts to. None for a polynomial or a reduction."""
     if name in ("max", "min") and not any(map(torch.is_tensor, (*args[1:], kwargs.get("other")))):
         return None
+    if name == "custom_function_call":  # torch.func hides an autograd.Function's body from modes
+        is_foreign = args[0].__module__.partition(".")[0] not in ("torch", "pypace")
+        return (f"{args[0].__name__}.apply", args, kwargs) if is_foreign else None
     if name == "rdiv":
         return "div", args[::-1], kwargs
     if name == "div" and not torch.is_tensor(args[1] if len(args) > 1 else kwargs.get("other")):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from pypace.torch._functions import Function, Nature
 
 CONSTANT = "constant"
+_TAKE_ONLY_THE_FORM = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 
 class Origins:
@@ -34,12 +34,27 @@ class Origins:
         elif isinstance(value, torch.Tensor):
             known[key] = weakref.ref(value, lambda _: known.pop(key, None)), origin
 
-    def follow(self, function: Function, args: Iterable[Any], result: Any) -> None:
+    def follow(self, function: Function, args: tuple[Any, ...], result: Any) -> None:
         """Marks the result of a call that was not replaced."""
-        origins = {self.of(arg) for arg in args if isinstance(arg, torch.Tensor)}
+        sources = args[:1] if function.name in _TAKE_ONLY_THE_FORM else args
+        tensors = [
+            item
+            for arg in sources
+            for item in (arg if isinstance(arg, tuple | list) else [arg])
+            if isinstance(item, torch.Tensor)
+        ]
+        origins = {self.of(tensor) for tensor in tensors}
         if origins == {CONSTANT}:
             self.mark(result, CONSTANT)
+        elif function.name == "mul" and self._completes_norm(tensors):
+            self.mark(result, None)
         elif function.nature in (Nature.CARRIER, Nature.PIECEWISE) or function.name == "div":
             self.mark(result, next(iter(sorted(o for o in origins if o and o != CONSTANT)), None))
         elif function.in_place:
-            self.mark(next(iter(args), None), None)
+            self.mark(args[0], None)
+
+    def _completes_norm(self, factors: list[torch.Tensor]) -> bool:
+        """Whether a root scales whole rows. The product is then an activation like any other."""
+        roots = [factor.numel() for factor in factors if self.of(factor) == "norm"]
+        rows = [factor.numel() for factor in factors if self.of(factor) is None]
+        return bool(roots and rows) and rows[0] > roots[0]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+import contextlib
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pypace._operators.torch._operator import have_memory
 
@@ -28,6 +30,11 @@ class Squaring(NamedTuple):
     offset: float
 
 
+def are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether they hold their own values: not fake, sharded or under a transform."""
+    return have_memory(tensors) and not torch._C._are_functorch_transforms_active()
+
+
 class _Range:
     """Bounds that stay on their device until someone asks, so that no call waits for the GPU."""
 
@@ -35,7 +42,7 @@ class _Range:
         self._bounds: dict[tuple[torch.device, Squaring | None], list[torch.Tensor]] = {}
 
     def include(self, x: torch.Tensor, squaring: Squaring | None) -> None:
-        if not (x.numel() and have_memory([x])) or torch._C._are_functorch_transforms_active():
+        if not x.numel():
             return
         bounds = self._bounds.setdefault((x.device, squaring), [])
         bounds += x.detach().aminmax()
@@ -74,9 +81,24 @@ class Report:
         self._ranges: dict[Site, _Range] = collections.defaultdict(_Range)
         self._exact: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def add_replaced(self, site: Site, inputs: torch.Tensor, squaring: Squaring | None) -> None:
+    def add_replaced(
+        self,
+        site: Site,
+        operand: torch.Tensor,
+        inputs: Callable[[], torch.Tensor],
+        squaring: Squaring | None,
+    ) -> None:
         self._calls[site] += 1
-        self._ranges[site].include(inputs, squaring)
+        bounds = self._ranges[site]
+        if not are_plain(operand):
+            return
+        # A selective checkpoint finds its saved results by counting calls, and must miss these.
+        is_seen = torch._C._len_torch_dispatch_stack()
+        with (
+            _disable_current_modes() if is_seen else contextlib.nullcontext(),
+            torch._C.DisableTorchFunction(),
+        ):
+            bounds.include(inputs(), squaring)
 
     def add_exact(self, function: str, reason: str) -> None:
         self._exact[function, reason] += 1

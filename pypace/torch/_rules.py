@@ -1,24 +1,31 @@
 """PyTorch's non-linear functions in terms of tables.
 
 A rule takes a `Call`, then the arguments of the function that it replaces under PyTorch's names.
-If they do not fit its signature, or it raises `Exact`, the call is left exact and reported.
+If they do not fit its signature, or it raises `Exact`, the call is left exact and reported. They
+come widened where autocast would widen them. The result has PyTorch's dtype and, so that `view`
+works, its layout.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pypace import _rows
-from pypace._operators.torch import as_autocast_would
-from pypace.torch._report import Squaring
+from pypace.torch import _autocast
+from pypace.torch._report import Squaring, are_plain
 from pypace.torch._tables import ACTIVATIONS, Tables
 
-_AUTOCAST_WIDENS = ("exp", "rsqrt", "softplus")
+_IS_2_4 = torch.__version__ < "2.5"
 
 
 class Exact(Exception):
@@ -41,7 +48,7 @@ class Call:
 
     def table(self, name: str, x: Tensor) -> Tensor:
         self.saw(name, x)
-        return self.tables.apply(name, as_autocast_would(x) if name in _AUTOCAST_WIDENS else x)
+        return self.tables.apply(name, x)
 
 
 class Rule(NamedTuple):
@@ -110,14 +117,14 @@ def _softplus(call: Call, input: Tensor, beta: float = 1.0, threshold: float = 2
 
 
 def _log_sigmoid(call: Call, input: Tensor) -> Tensor:
-    return -call.table("softplus", -input)
+    return -call.table("softplus", -input).contiguous()
 
 
 def _glu(call: Call, input: Tensor, dim: int = -1) -> Tensor:
     if input.ndim == 0 or input.shape[dim] % 2:
         raise Exact("its input cannot be halved")
     first, second = input.chunk(2, dim)
-    return first * call.table("sigmoid", second)
+    return (first * call.table("sigmoid", _wide(second))).to(input.dtype)
 
 
 # Softmax
@@ -141,8 +148,10 @@ def _softmax(
         raise Exact("it has no numbered dimension")
     call.saw("softmax", input)
     x = input if dtype is None else input.to(dtype)
-    y: Tensor = _rows.softmax(x, dim, exp=call.tables["exp"], reciprocal=call.tables["reciprocal"])
-    return y
+    exp, reciprocal = call.tables["exp"], call.tables["reciprocal"]
+    with torch._C._DisableAutocast():
+        y: Tensor = _rows.softmax(x, dim, exp=exp, reciprocal=reciprocal)
+    return y.contiguous()
 
 
 def _attention(
@@ -158,46 +167,69 @@ def _attention(
 ) -> Tensor:
     if hasattr(attn_mask, "_materialize"):  # torch.nn.attention.bias
         attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
+    query, key, value = map(_autocast.narrowed, (query, key, value))
+    mask = None if attn_mask is None else _autocast.narrowed(attn_mask)
+    if key.is_nested or value.is_nested or not query.dtype == key.dtype == value.dtype:
+        raise Exact("its query, key and value are not alike")
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise Exact(f"its mask is {mask.dtype}")
+    if not query.shape[-1]:
+        raise Exact("its heads are empty")
+    order = _storage_order(query, key, value, mask, dropout_p, is_causal, enable_gqa)
+
+    # PyTorch's kernels keep float32 here. 16 bits would blur large scores and small weights.
+    q, k, v = map(_wide, (query, key, value))
     if enable_gqa:
-        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    scores = masked = _scores(query, key, scale)
-
-    # The mask is small beside the scores, so all that can be done to it alone is.
-    mask, blind = _combined_mask(attn_mask, is_causal, scores), None
-    if mask is not None:
-        hidden = mask == -math.inf if mask.is_floating_point() else ~mask
-        if attn_mask is not None:
-            blind = hidden.all(-1, keepdim=True)  # such a row gives 0, and no NaN gradient
-        if mask.is_floating_point():
-            # Half the most negative float is as good a mask, and adding a score cannot overflow.
-            floor = torch.finfo(scores.dtype).min / 2
-            bias = torch.where(
-                hidden, mask, mask.clamp(min=max(floor, torch.finfo(mask.dtype).min))
-            )
-            masked = scores + torch.where(hidden.all(-1, keepdim=True), 0, bias).to(scores.dtype)
-        else:
-            masked = torch.where(mask if blind is None else mask | blind, scores, -math.inf)
-
-    weights = _softmax(call, masked, -1)
+        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    with torch._C._DisableAutocast():
+        scores = (q * scale) @ k.transpose(-2, -1)
+        masked, blind = _masked(scores, mask, is_causal)
+        weights = _softmax(call, masked, -1)
+        if dropout_p:
+            weights = torch.dropout(weights, dropout_p, train=True)
+        y = (weights @ v).to(query.dtype)
     call.saw("softmax", scores)
-    if dropout_p:
-        weights = torch.dropout(weights, dropout_p, train=True)
-    y = weights.to(value.dtype) @ value
-    return y if blind is None else torch.where(blind, 0, y)
+    y = y if blind is None else torch.where(blind, 0, y)
+    return y if order is None else y.permute(order).contiguous().movedim((0, 1, 2, 3), order)
 
 
-def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """In float32 at least, as fused attention keeps them: 16 bits overflow or blur large scores.
+def _storage_order(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    enable_gqa: bool,
+) -> tuple[int, ...] | None:
+    """The result's dimensions, outermost first, if PyTorch would pick a fused kernel."""
+    if query.ndim != 4 or not are_plain(query, key, value):
+        return None
+    options: dict[str, Any] = {"enable_gqa": True} if enable_gqa else {}
+    kernel = SDPBackend.MATH.value
+    with contextlib.suppress(RuntimeError):  # none that is enabled would do
+        kernel = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
+    if kernel == SDPBackend.MATH.value:
+        return None
+    if kernel == SDPBackend.EFFICIENT_ATTENTION.value or (_IS_2_4 and query.is_cpu):
+        return 0, 2, 1, 3
+    return (*sorted(range(3), key=query.stride, reverse=True), 3)
 
-    On a GPU, bfloat16 stays as it is, as in eager attention, where widening doubles the traffic.
-    """
-    device = "cuda" if query.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    if query.is_cuda and dtype == torch.bfloat16:
-        return (query * scale) @ key.transpose(-2, -1)
-    with torch.autocast(device, enabled=False):
-        return (_wide(query) * scale) @ _wide(key).transpose(-2, -1)
+
+def _masked(scores: Tensor, given: Tensor | None, is_causal: bool) -> tuple[Tensor, Tensor | None]:
+    """The masked scores, and which rows see nothing. Those stay unmasked, or they would be NaN."""
+    mask = _combined_mask(given, is_causal, scores)
+    if mask is None:
+        return scores, None
+    if given is None:
+        return torch.where(mask, scores, -math.inf), None
+    # The mask is small beside the scores, so all that can be done to it alone is.
+    if mask.is_floating_point():
+        blind = mask.isneginf().all(-1, keepdim=True)
+        return scores + torch.where(blind, 0, mask), blind
+    blind = ~mask.any(-1, keepdim=True)
+    return torch.where(mask | blind, scores, -math.inf), blind
 
 
 def _combined_mask(mask: Tensor | None, is_causal: bool, scores: Tensor) -> Tensor | None:
@@ -232,6 +264,8 @@ def _normalize(
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     if x.shape[-len(shape) :] != shape or any(t is not None and t.shape != shape for t in affine):
         raise Exact("its shapes do not match")
+    if not 0 <= eps < math.inf:
+        raise Exact(f"its eps is {eps}")
     rows = x.flatten(-len(shape))
     vectors = [None if tensor is None else tensor.flatten() for tensor in affine]
 
@@ -245,7 +279,8 @@ def _normalize(
     norm: Callable[..., Tensor] = _rows.layer_norm if centred else _rows.rms_norm
     call.saw(norm.__name__, sizes if x.numel() else x)
     call.squaring = Squaring(1 if centred else 1 / max(rows.shape[-1], 1), eps)
-    y = norm(rows, *vectors, eps, rsqrt=call.tables["rsqrt"])
+    with torch._C._DisableAutocast():
+        y = norm(rows, *vectors, eps, rsqrt=call.tables["rsqrt"]).contiguous()
     return y if len(shape) == 1 else y.unflatten(-1, shape)  # type: ignore[no-untyped-call]
 
 
@@ -268,11 +303,21 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    if eps is None:  # PyTorch's default for 16 bits has changed, so it is asked
-        probe = torch.full((1,), 2.0**-13, dtype=input.dtype, device="cpu")
-        is_wide = torch.nn.functional.rms_norm(probe, [1]).item() > 0.1
-        eps = torch.finfo(_wide(probe).dtype if is_wide else input.dtype).eps
-    return _normalize(call, input, normalized_shape, [weight], eps, centred=False)
+    default_eps, dtype = _rms_conventions(input.dtype, (input if weight is None else weight).dtype)
+    eps = default_eps if eps is None else eps
+    if _IS_2_4 and _autocast.widens("pow", input):  # which it is made of there
+        input, dtype = input.float(), torch.float32
+    return _normalize(call, input, normalized_shape, [weight], eps, centred=False).to(dtype)
+
+
+@functools.cache
+def _rms_conventions(x: torch.dtype, weight: torch.dtype) -> tuple[float, torch.dtype]:
+    """The default eps and the result's dtype. Both have changed, so PyTorch is asked."""
+    with _disable_current_modes(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of mixed dtypes
+        probe = torch.full((1,), 2.0**-13, dtype=x, device="cpu")
+        y = torch.nn.functional.rms_norm(probe, [1], torch.ones_like(probe, dtype=weight))
+        return torch.finfo(_wide(probe).dtype if y.item() > 0.1 else x).eps, y.dtype
 
 
 def _group_norm(
@@ -286,19 +331,24 @@ def _group_norm(
 ) -> Tensor:
     if input.ndim < 2 or input.shape[1] % num_groups or not input.numel():
         raise Exact("its channels cannot be grouped")
-    groups = input.reshape(len(input), num_groups, -1)
+    groups = _wide(input).reshape(len(input), num_groups, -1)
     y = _layer_norm(call, groups, groups.shape[-1:], eps=eps).reshape(input.shape)
-    dtype, by_channel = y.dtype, (-1, *[1] * (input.ndim - 2))
+    by_channel = (-1, *[1] * (input.ndim - 2))
     call.function = "group_norm"
     if weight is not None:
         y = y * weight.view(by_channel)
-    return (y if bias is None else y + bias.view(by_channel)).to(dtype)
+    if bias is not None:
+        y = y + bias.view(by_channel)
+    if input.is_cpu and input.movedim(1, -1).is_contiguous() and input.ndim in (4, 5):
+        y = y.movedim(1, -1).contiguous().movedim(-1, 1)  # channels stay last
+    return y.to(input.dtype)
 
 
 def _root_of_square(call: Call, exact: Tensor) -> Tensor:
-    # The floor keeps the gradient at 0 finite, as it is in PyTorch.
-    square = _wide(exact).square()
-    root = call.table("sqrt", square.clamp(min=torch.finfo(square.dtype).tiny)).to(exact.dtype)
+    # float64 holds the square. Zeros are set aside, so that their gradient is finite.
+    square = exact.double().square()
+    root = call.table("sqrt", torch.where(exact == 0, 1, square)).to(exact.dtype)
+    call.saw("sqrt", square)
     return torch.where(exact == 0, exact, root)
 
 

@@ -42,14 +42,16 @@ def _whole_activation(module: Module) -> Callable[..., Any] | None:
         or module._parameters
     ):
         return None
-    with torch.no_grad(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), torch._C.DisableTorchFunction(), torch.random.fork_rng(devices=[]):
         magnitudes = torch.logspace(-2, 4, 61, dtype=torch.float64, device="cpu")
         x = torch.cat([-magnitudes, magnitudes])
         try:
-            probe = x.clone()
-            y = copy.deepcopy(module).forward(probe)
+            probe, twin = x.clone(), copy.deepcopy(module)
+            # It may hold a dropout, and change its mode within the block.
+            y, in_training = twin.eval().forward(probe), twin.train().forward(probe)
             matches = [f for f in _WHOLE_ACTIVATIONS if torch.allclose(y, f(x), 1e-5, 1e-5)]
-            return matches[0] if matches and y.shape == x.shape and probe.equal(x) else None
+            is_plain = y.shape == x.shape and probe.equal(x) and torch.allclose(y, in_training)
+            return matches[0] if matches and is_plain else None
         except Exception:  # it wants other arguments, so its steps are replaced one by one
             return None
 

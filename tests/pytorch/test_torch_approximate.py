@@ -9,35 +9,16 @@ import threading
 import pytest
 
 import pypace
-from torch_cases import assert_equal, gradients, torch, values
+from torch_cases import assert_equal, gradients, torch
+from torch_models import COARSE, FINE, NONE, Calls, HandGELU, data
 
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
 approximate = pypace.torch.approximate
-COARSE, FINE = {"pieces": 4, "degree": 1}, {"pieces": 32, "degree": 3}
-NONE = {"activation": 0, "softmax": 0, "norm": 0}
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
-class HandGELU(nn.Module):
-    def forward(self, x):
-        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 class ScaledGELU(HandGELU):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-def data(shape=(2, 4, 6), device="cpu", seed=1):
-    return values(shape, device, torch.float32, seed)
 
 
 def hand_softmax(x):
@@ -209,14 +190,14 @@ def test_a_half_precision_mask_does_not_overflow_into_nan():
 
 @pytest.mark.parametrize(("name", "size"), [("float16", 200), ("bfloat16", 8)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_large_attention_scores_are_not_rounded_to_16_bits(name, size, autocast):
+def test_large_attention_scores_are_not_rounded_to_16_bits(torch_library, name, size, autocast):
     model, dtype = Calls(F.scaled_dot_product_attention), getattr(torch, name)
     query = torch.full((1, 3, 16), size, dtype=dtype)
     key, value = query + (data((1, 3, 16)) / 40).to(dtype), data((1, 3, 16), seed=2).to(dtype)
-    exact = model(query.double(), key.double(), value.double())
-    with approximate(model, **FINE), torch.autocast("cpu", dtype, enabled=autocast):
-        y = model(query, key, value)
-    assert_close(y, exact.to(dtype), rtol=0.02, atol=0.02)
+    exact, device = model(query.double(), key.double(), value.double()), torch_library.device
+    with approximate(model, **FINE), torch.autocast(device, dtype, enabled=autocast):
+        y = model(query.to(device), key.to(device), value.to(device))
+    assert_close(y.cpu(), exact.to(dtype), rtol=0.02, atol=0.02)
 
 
 def test_the_norm_of_zeros_is_zero():
@@ -303,6 +284,10 @@ def test_multi_head_attention_that_returns_its_weights():
         ("gt", lambda x: torch.where(x > 0, x, x / 10)),
         ("abs", abs),
         ("max", lambda x: torch.max(x, x.max(-1, keepdim=True).values / 2)),
+        ("floordiv", lambda x: x // 2),
+        ("soft_margin_loss", lambda x: F.soft_margin_loss(x, torch.ones_like(x))),
+        ("layer_norm", lambda x: F.layer_norm(x, [6], eps=-1e-9)),
+        ("exp", lambda x: x * torch.exp(torch.arange(6).type_as(x) * torch.tensor(-0.5))),
         ("bessel_j0", torch.special.bessel_j0),
         ("foreach_sigmoid", lambda x: torch._foreach_sigmoid([x])[0]),
         ("tanh", lambda x: x.long().tanh()),

@@ -106,6 +106,39 @@ def test_generation_approximates_the_model_but_not_the_sampling(name):
     assert report.replaced == {"activation": 6, "softmax": 6, "norm": 15}
 
 
+def test_generation_through_a_wrapper_leaves_the_sampling_exact_too():
+    class Adapter(torch.nn.Module):
+        def generate(self, **options):
+            return self.base.generate(**options)
+
+    model = Adapter()
+    model.base, batch = build("gpt2")
+    with approximate(model) as report:
+        model.generate(**batch, max_new_tokens=1, do_sample=True, pad_token_id=0)
+    assert (report.replaced["softmax"], report.left_exact) == (2, {})
+
+
+def test_every_activation_of_transformers_is_replaced_or_named():
+    x = values((4, 50), dtype=torch.float32)
+    for name in transformers.activations.ACT2FN.keys() - {"linear"}:
+        module = transformers.activations.ACT2FN[name]
+        with approximate(module, 32, 3) as report:
+            y = module(x)
+        assert report.replaced["activation"] or report.left_exact, name
+        assert (y - module(x)).abs().max() < 1e-3, name
+
+
+def test_sweep_gives_each_run_the_cache_as_it_was():
+    model, batch = build("llama")
+    cache = model(batch["input_ids"][:, :2]).past_key_values
+    rest = {**batch, "input_ids": batch["input_ids"][:, 2:], "past_key_values": cache}
+    (cached,) = sweep(model, rest, 4, 1, progress=False)
+    assert cache.get_seq_length() == 2
+    rest["input_ids"][1, 0] += 1  # padding, which does not count
+    assert sweep(model, rest, 4, 1, progress=False) == [pytest.approx(cached)]
+    assert sweep(model, rest, 32, 3, progress=False)[0]["kl"] < 1e-8
+
+
 def test_sweep_gives_the_divergence_and_agreement_of_each_setting(torch_library):
     model, batch = build("gpt2", device=torch_library.device)
     short = {"input_ids": batch["input_ids"][:1, :5]}
