@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.dlpack import order_before
@@ -29,16 +30,28 @@ _current_stream: Callable[[int], int] = getattr(
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    """Inside an operator's kernel it has been dealt with, and cannot be asked for."""
+    keys: Any = torch._C.DispatchKey
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(keys.AutogradFunctionality):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
 class Torch(Library):
     name = "torch"
 
     def adopt(self, value: Any, name: str) -> Any:
-        return value.resolve_neg() if value.is_neg() else value
+        return value.clone() if value.is_neg() or value._is_zerotensor() else value
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, and this call would drop its gradient: pass {name}.detach()"
+            )
+        if forward_ad._current_level >= 0 and _has_tangent(array):
+            raise ValueError(
+                f"{name} has a tangent, and this call would drop it: pass {name}.detach()"
             )
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else array.layout
@@ -90,6 +103,7 @@ class Torch(Library):
             or (x.requires_grad and torch.is_grad_enabled())
             or x.is_nested
             or x.is_neg()
+            or x._is_zerotensor()
             or not x.is_contiguous()
         ):
             return None

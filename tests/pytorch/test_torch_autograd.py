@@ -1,5 +1,6 @@
 """Gradients of every order, in both modes."""
 
+import contextlib
 import gc
 import weakref
 
@@ -243,3 +244,36 @@ def test_checkpointing(device, reentrant):
     t, x = table(), values(9, device).requires_grad_()
     checkpoint(lambda x: t(x.sin()), x, use_reentrant=reentrant).sum().backward()
     assert_equal(x.grad, torch.autograd.grad(t(x.sin()).sum(), x)[0])
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_may_be_watched_one_way_only(device, watched):
+    from torch.utils.checkpoint import checkpoint
+
+    t, x = table(), values(9, device).requires_grad_()
+    with Recorder() if watched == "forward" else contextlib.nullcontext():
+        y = checkpoint(lambda x: t(x.sin()).cos(), x, use_reentrant=False)
+    with Recorder() if watched == "backward" else contextlib.nullcontext():
+        y.sum().backward()
+    assert_equal(x.grad, torch.autograd.grad(t(x.sin()).cos().sum(), x)[0])
+
+
+def test_a_tangent_that_would_be_dropped_is_refused():
+    forward_ad, (coeffs, points) = torch.autograd.forward_ad, arrays()
+    with torch.inference_mode():
+        points = points.clone()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(coeffs, coeffs)
+        with pytest.raises(ValueError, match="coeffs has a tangent"):
+            pypace.Table(dual, points)
+        with pytest.raises(ValueError, match="coeffs has a tangent"):
+            pypace.pwpa(np.ones(3), dual, points)
+        assert pypace.Table(dual.detach(), points)(1.0) == table()(1.0)
+
+
+def test_zero_gradients_without_memory_are_read_as_zeros(device):
+    t, x = table(), values(9, device).requires_grad_()
+    zeros = torch.autograd.grad(x.sgn().sum(), x)[0][3:]
+    expected = t(torch.zeros(6).to(zeros))  # a call that can be repeated
+    assert_equal(t(zeros), expected)
+    assert pypace.Table(zeros, [0, 1])(5.0) == 0

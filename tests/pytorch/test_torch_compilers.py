@@ -135,6 +135,17 @@ def test_other_spellings_compile():
 
     out, expected = torch.empty_like(x), pypace.pwpa(x, coeffs, points)
     assert_equal((*compiled(function)(x, out), out), (expected,) * 3)
+    t = table()
+    assert_equal(compiled(lambda x: t(x, gate=0.1))(x[0]), t(x[0]) * 0.1)
+
+
+def test_a_numpy_table_is_exported_with_its_numbers():
+    class InNumpy(torch.nn.Module):
+        def forward(self, x):
+            return pypace.pwpa(x, coeffs, points)
+
+    (coeffs, points), x = (array.numpy() for array in arrays()), values(9)
+    assert_equal(torch.export.export(InNumpy(), (x,), strict=False).module()(-x), table()(-x))
 
 
 def test_a_table_may_be_made_at_a_graph_break():
@@ -187,6 +198,30 @@ def test_tracers_see_a_call_that_has_been_made_before(tracer):
     else:
         traced = make_fx(lambda x: t(x), tracing_mode=tracer)(x)
     assert_equal(traced(other), expected)
+
+
+def test_a_traced_table_refuses_the_other_16_bit_dtype():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    t, x = table(), values(9)
+    traced = make_fx(lambda x: t(x))(x.half())
+    assert_equal(traced(-x.half()), t(-x.half()))
+    with pytest.raises(ValueError, match="prepared for float16"):
+        traced(x.bfloat16())
+
+
+def test_compiled_autograd():
+    from torch._dynamo import compiled_autograd
+
+    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+    for seed in range(2):
+        t, x = table(seed), values(9).requires_grad_()
+        loss = t(x).sum()
+        with Recorder():  # the operator's rule as well as the eager one
+            loss = loss + t(x).sum()
+        with enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+        assert_equal(x.grad, 2 * torch.autograd.grad(t(x).sum(), x)[0])
 
 
 def test_a_dispatch_mode_sees_every_call(torch_library):

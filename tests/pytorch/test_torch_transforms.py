@@ -32,6 +32,9 @@ TRANSFORMS = {
     "grad of vmap": lambda f: func.grad(total(func.vmap(f, (0, None))), BOTH),
     "per-sample gradients": lambda f: func.vmap(func.grad(total(f), BOTH), (0, None)),
     "ensemble": lambda f: lambda x, c: func.vmap(f, (None, 2))(x, torch.stack([c, -2 * c], 2)),
+    "no_grad inside grad of grad": lambda f: func.grad(
+        total(func.grad(total(lambda x, c: x * torch.no_grad()(f)(x, c))))
+    ),
     "functionalize": func.functionalize,
 }
 
@@ -79,3 +82,15 @@ def test_a_pullback_outlives_its_transform(torch_library):
     t, x = table(), values(4, torch_library.device)
     _, pull = func.vjp(t, x)
     assert_equal(pull(torch.ones_like(x))[0], func.grad(lambda x: t(x).sum())(x))
+
+
+def test_vmap_over_no_tables(torch_library):
+    (coeffs, points), x = arrays(torch_library.device), values(3, torch_library.device)
+    ensemble = func.vmap(lambda c: pypace.pwpa(x, c, points))
+    assert_equal(ensemble(coeffs[None][:0]), x[None][:0])
+
+
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+def test_linearize():
+    t, x = table(), values(4)
+    assert_equal(func.linearize(t, x)[1](x), func.jvp(t, (x,), (x,))[1])

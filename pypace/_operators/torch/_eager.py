@@ -34,10 +34,9 @@ class PaceEvaluate(torch.autograd.Function):
         if table:
             source = Arrays(table[0], table[1], source[0], table[2], source[1])
         if gate is None and not (torch.is_grad_enabled() or is_watched()) and have_memory((grad,)):
-            if not table:
-                return None, _launch.evaluate(source, x, grad, None, False, 1), None
-            if not wanted[3]:
-                return None, _launch.evaluate(source, x, grad, None, False, 1), *[None] * 4
+            if not (table and wanted[3]):
+                grad_x = _launch.evaluate(source, x, grad, None, False, 1)
+                return (None, grad_x, None, None, None, None)[: len(wanted)]
             grad_x, sums = _launch.differentiate(
                 source,
                 x,

@@ -66,6 +66,11 @@ class Evaluate(Operator):
     def launch(self, *args: Any) -> Any:
         x, gate, table, points, origins, settings, order = args
         parsed, source = read_settings(settings), source_of(table, points, origins, settings)
+        if parsed.answers and parsed.answers != (dtype := dtype_name(x.dtype)):
+            raise ValueError(
+                f"x has dtype {dtype}, but this program holds a Table prepared for "
+                f"{parsed.answers}: trace it again"
+            )
         try:
             return _launch.evaluate(source, x, gate, None, parsed.linear_scan, order)
         except ValueError:

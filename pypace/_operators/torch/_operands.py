@@ -12,7 +12,7 @@ import torch
 from pypace._arrays import library_of
 from pypace._arrays.torch import dtype_name
 from pypace._binding import CPU, lib, text
-from pypace._dtypes import arithmetic_dtype, require_supported
+from pypace._dtypes import SIZES, arithmetic_dtype, require_supported
 from pypace._form import Form, Modes
 from pypace._operators.steps import softmax_cutoff, widened
 from pypace._plans import Plans, PlanTensors
@@ -37,6 +37,8 @@ class Settings(NamedTuple):
 
     modes: Modes
     plan_form: Form | None
+    answers: str | None
+    """The 16-bit dtype whose answers the plan holds. Its size does not tell the two apart."""
     cutoff: float
     """A softmax's exp gives 0 below it."""
     soa: bool
@@ -64,7 +66,7 @@ def read_settings(settings: str) -> Settings:
             )
         form = Form(int(words["pieces"]), int(words["degree"]), words["dtype"], modes)
     flags = (flag in words for flag in ("soa", "linear_scan", "traced"))
-    return Settings(modes, form, float(words.get("cutoff", "-inf")), *flags)
+    return Settings(modes, form, words.get("answers"), float(words.get("cutoff", "-inf")), *flags)
 
 
 def plan_source(plan: torch.Tensor, settings: str) -> PlanArray:
@@ -89,8 +91,9 @@ def operands_of(source: Source, x: torch.Tensor) -> Operands:
         points = as_tensor(source.points, "partition_points")
         return Operands(coeffs, points, None, settings)
     assert isinstance(source, Plans)
-    plan = _plan_beside(x, source, "plan", require_supported(dtype_name(x.dtype), "x"))
-    return Operands(plan, None, None, _attribute(source, "settings"))
+    dtype = require_supported(dtype_name(x.dtype), "x")
+    settings = _attribute(source, "settings") + (f" answers={dtype}" if SIZES[dtype] == 2 else "")
+    return Operands(_plan_beside(x, source, "plan", dtype), None, None, settings)
 
 
 def row_operands(x: torch.Tensor, tables: Sequence[Any], last_is_exp: bool = False) -> list[Any]:
@@ -132,7 +135,7 @@ def _plan_beside(x: torch.Tensor, plans: Plans, which: str, dtype: str) -> Any:
 
 
 @contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
+def unwatched() -> Iterator[None]:
     """Tensors made here are real and ordinary, whatever traces or transforms the caller."""
     nothing = _C.DispatchKeySet(_C.DispatchKey.Undefined)
     defaults = nothing | _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
@@ -161,7 +164,7 @@ def _make_attribute(plans: Plans, name: str) -> Any:
     if what not in ("plan", "widened"):
         raise AttributeError(name)
     dtype, kind, index = details
-    with _unwatched():
+    with unwatched():
         if kind == "cuda":
             plan = plans.lend(Site(torch.empty(0, device=f"cuda:{index}")), dtype)
             # The copy may date from inference mode, and autograd could then not save it.
@@ -183,7 +186,7 @@ def as_tensor(value: Any, name: str) -> Any:
     if value is None or isinstance(value, torch.Tensor):
         return value
     if torch.compiler.is_dynamo_compiling():
-        if isinstance(value, (list, tuple)):
+        if isinstance(value, (list, tuple, float)):
             return torch.tensor(value, dtype=torch.float64)
         tensor = torch.as_tensor(value)
         return tensor if tensor.is_floating_point() else tensor.double()
@@ -192,4 +195,4 @@ def as_tensor(value: Any, name: str) -> Any:
         # CuPy's own copy gets rid of negative strides, which PyTorch cannot hold.
         return torch.from_dlpack(value.copy() if library.name == "cupy" else value).clone()  # type: ignore[attr-defined]
     values, dtype = host_values(value, name)
-    return torch.from_numpy(values.copy()).to(getattr(torch, dtype))
+    return torch.tensor(values.copy(), dtype=getattr(torch, dtype), device="cpu")

@@ -8,6 +8,7 @@ one kernel serves autograd, `torch.func`, `torch.compile` and exported programs.
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -119,11 +120,11 @@ class Operator(abc.ABC):
 
     def batched(self, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
         """The results along dimension 0, for arguments that are batched along `dims`."""
-        results = []
-        for index in range(size):
-            pairs = zip(args, dims, strict=True)
-            results.append(self(*(a if d is None else a.select(d, index) for a, d in pairs)))
-        return torch.stack(results)
+        pairs = list(zip(args, dims, strict=True))
+        if not size:  # an empty sum gives an argument of the right shape
+            return self(*(a if d is None else a.sum(d) for a, d in pairs))[None][:0]
+        samples = ([a if d is None else a.select(d, i) for a, d in pairs] for i in range(size))
+        return torch.stack([self(*sample) for sample in samples])
 
     def _backend_kernel(self, *args: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -134,16 +135,17 @@ class Operator(abc.ABC):
     def _autograd_kernel(self, *args: Any) -> Any:
         if not _is_transforming():
             return self._record(self._below_autograd, *args)
+        modes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
         with enable_single_level_autograd_function():
-            return self._record(self._outer_levels, *args)
+            return self._record(functools.partial(self._outer_levels, *modes), *args)
 
     def _below_autograd(self, *args: Any) -> Any:
         with _C._AutoDispatchBelowAutograd():
             return self.overload(*args)
 
-    def _outer_levels(self, *args: Any) -> Any:
-        """A Function turns differentiation off, but the transforms around this one need it."""
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+    def _outer_levels(self, reverse: bool, forward: bool, *args: Any) -> Any:
+        """A Function turns both modes off, but the transforms around this one need the caller's."""
+        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
             return self._below_autograd(*args)
 
     def _vmap_kernel(self, *args: Any) -> Any:
@@ -175,13 +177,23 @@ def _recorder(operator: Operator) -> Callable[..., Any]:
 
     def forward(ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*args[:count])
-        ctx.save_for_forward(*args[:count])
+        # A plan is a constant. `_eager` does not save it either, and a checkpoint may take one
+        # route forward and the other to recompute.
+        saved = [None if arg is None or arg.dtype == torch.uint8 else arg for arg in args[:count]]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.plans = [arg if kept is None else None for arg, kept in zip(args, saved, strict=False)]
         ctx.settings = args[count:]
         return run(*args)
 
+    def tensors(ctx: Any) -> list[Any]:
+        saved = ctx.saved_tensors
+        return [
+            ctx.plans[index] if saved[index] is None else saved[index] for index in range(count)
+        ]
+
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        args, wanted = (*ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad[1:]
+        args, wanted = (*tensors(ctx), *ctx.settings), ctx.needs_input_grad[1:]
         results: Sequence[Any] = ()
         if any(grad is not None for grad in grads):
             results = operator.backward(args, wanted, grads if len(grads) > 1 else grads[0])
@@ -192,7 +204,7 @@ def _recorder(operator: Operator) -> Callable[..., Any]:
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [
                 tensor if tangent is None else forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
-                for tensor, tangent in zip(ctx.saved_tensors, tangents, strict=False)
+                for tensor, tangent in zip(tensors(ctx), tangents, strict=False)
             ]
             return operator.tangent((*primals, *ctx.settings), tangents)
 

@@ -7,7 +7,7 @@ any order, and are exactly those of the approximation.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,11 +19,11 @@ from pypace._operators.torch._operands import plan_source, read_settings
 from pypace._operators.torch._operator import Operator, batch_first
 
 
-class Step(NamedTuple):
+class Step:
     """A table as the rules use it. A hardware table's plan is that of its `widened` twin."""
 
-    plan: torch.Tensor
-    settings: str
+    def __init__(self, plan: torch.Tensor, settings: str) -> None:
+        self.plan, self.settings = plan, settings
 
     @property
     def dtype(self) -> str:

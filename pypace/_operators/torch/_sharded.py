@@ -29,7 +29,8 @@ class Shards:
         self.x = x
         self.placements = [
             _api().Replicate()
-            if placement.is_partial() or (row_axis is not None and placement.is_shard(row_axis))
+            # `is_shard` denies the strided shards that `flatten` makes.
+            if placement.is_partial() or getattr(placement, "dim", "none") == row_axis
             else placement
             for placement in x.placements
         ]
@@ -40,8 +41,11 @@ class Shards:
             return None
         if not is_sharded(tensor):
             raise TypeError(f"x is a DTensor, so {name} must be one too")
+        mesh = self.x.device_mesh
+        if tensor.device_mesh != mesh:
+            raise ValueError(f"{name} is on {tensor.device_mesh}; expected x's, {mesh}")
         if list(tensor.placements) != self.placements:
-            tensor = tensor.redistribute(self.x.device_mesh, self.placements)
+            tensor = tensor.redistribute(mesh, self.placements)
         return tensor.to_local()
 
     def shared(self, tensor: Any) -> Any:
@@ -50,10 +54,10 @@ class Shards:
             return tensor
         api, mesh = _api(), self.x.device_mesh
         everywhere = [api.Replicate() for _ in self.placements]
-        if is_sharded(tensor):
-            tensor = tensor.redistribute(mesh, everywhere)
-        else:
+        if not is_sharded(tensor):
             tensor = api.DTensor.from_local(tensor, mesh, everywhere, run_check=False)
+        # `from_local` would sum the gradient too, but that sum could not be differentiated.
+        tensor = tensor.redistribute(mesh, everywhere)
         partial = [p if p.is_replicate() else api.Partial() for p in self.placements]
         return tensor.to_local(grad_placements=partial)
 
