@@ -8,19 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from pypace._definition import Definition
+from pypace._arrays.torch import dtype_name
+from pypace._definition import Definition, is_exact_in
 from pypace._dtypes import CODES, arithmetic_dtype, round_to
 from pypace._form import ARITHMETICS, OUTSIDE, REDUCTIONS, Modes
-from pypace._operators.torch import _eager, evaluate_operands
-from pypace._operators.torch._operands import Operands, describe_modes
-from pypace._operators.torch._operator import is_watched
+from pypace._operators.torch import _eager, _elementwise, evaluate_operands
+from pypace._operators.torch._operands import Operands, describe_modes, unwatched
+from pypace._operators.torch._operator import have_memory, is_watched
 from pypace._operators.torch._sharded import whole
 from pypace._sources import Arrays
 from pypace._table import Table
 
 # A state_dict holds only tensors, so the modes go as integers: these codes, then the two floats.
 _CODE_BOOKS: tuple[dict[Any, int], ...] = (CODES, OUTSIDE, REDUCTIONS, ARITHMETICS)
+_NUMBERS = ("coeffs", "partition_points", "origins")
+_functorch: Any = torch._C._functorch
 
 
 def _encode(dtype: str, modes: Modes) -> torch.Tensor:
@@ -37,6 +42,35 @@ def _decode(encoded: torch.Tensor) -> tuple[str, Modes]:
     return dtype, Modes._make([*names, *struct.unpack("2d", struct.pack("2q", eps, eps_const))])
 
 
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    return np.array(whole(tensor).detach().cpu().double().numpy())
+
+
+def _describe(dtype: str, modes: Modes) -> str:
+    """The operators' settings. They are equal for modules that treat equal numbers alike."""
+    return describe_modes(modes) + (f" dtype={dtype}" if modes.arithmetic == "pace" else "")
+
+
+def _least_dtype(dtype: str, modes: Modes) -> Any:
+    """What the coefficients need. The hardware rounds them to its format in any case."""
+    return getattr(torch, dtype if modes.arithmetic == "pace" else arithmetic_dtype(dtype))
+
+
+def _rounding(name: str, tensor: torch.Tensor, needed: torch.dtype) -> str | None:
+    """What is wrong with a tensor that has been cast to a dtype too narrow for it."""
+    if tensor.dtype == needed or tensor.dtype.itemsize > needed.itemsize:
+        return None
+    return (
+        f"{name} has been cast to {dtype_name(tensor.dtype)}, which rounds the table; expected "
+        f"{dtype_name(needed)} or wider"
+    )
+
+
+def _fx_call(module: PwPA, x: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
+    """A node of an FX graph, which has the module's hooks and overrides as nodes of their own."""
+    return PwPA.forward(module, x, gate)
+
+
 def _unversioned(tensor: Any) -> Any:
     """DDP rewrites buffers before each call, which autograd would hold against an earlier call."""
     return tensor.data if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor
@@ -47,7 +81,8 @@ class PwPA(torch.nn.Module):
 
     It holds a copy of the table's numbers and reads them afresh on every call. `.half()` and
     `.bfloat16()` leave them as they are, since rounding would spoil the function; x may have any
-    dtype. The partition points are never trained.
+    dtype. If something else rounds them, such as FSDP's mixed precision, a call raises
+    `ValueError`. The partition points are never trained.
 
     Args:
         table: A `pypace.Table`.
@@ -62,6 +97,8 @@ class PwPA(torch.nn.Module):
     partition_points: torch.Tensor
     origins: torch.Tensor
     modes: torch.Tensor
+    _points_dtype = torch.float64
+    """The narrower of float32 and float64 that holds the points exactly."""
 
     def __init__(self, table: Table, trainable: bool = False) -> None:
         super().__init__()
@@ -80,21 +117,40 @@ class PwPA(torch.nn.Module):
         self.register_buffer("partition_points", points)
         self.register_buffer("origins", torch.tensor(table.origins, dtype=self._storage_dtype))
         self.register_buffer("modes", _encode(self._dtype, self._modes))
+        self._note_points(table.partition_points)
+        self._vouch_for(self.modes)
 
     def _set_modes(self, dtype: str, modes: Modes) -> None:
-        self._dtype, self._modes, self._settings = dtype, modes, describe_modes(modes)
+        self._dtype, self._modes, self._settings = dtype, modes, _describe(dtype, modes)
         self._is_hardware = modes.arithmetic == "pace"
         # 16-bit coefficients give the same bits from float32, where small updates are not lost.
         self._storage_dtype = getattr(torch, arithmetic_dtype(dtype))
 
+    def _note_points(self, points: np.ndarray[Any, Any]) -> None:
+        self._points_dtype = torch.float32 if is_exact_in(points, "float32") else torch.float64
+
+    def _vouch_for(self, modes: Any) -> None:
+        """Marks a tensor as standing for this module's modes, so that calls need not read it."""
+        modes.pace_settings = self._settings
+
+    def _is_vouched_for(self, modes: Any) -> bool:
+        return getattr(modes, "pace_settings", None) == self._settings
+
     def forward(self, x: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
         """The table at each element of x, times `gate` if that is given."""
-        coeffs, origins = self.coeffs, self.origins
-        if self._is_hardware:
-            coeffs = coeffs.to(getattr(torch, self._dtype))
-        elif origins.dtype != coeffs.dtype:  # functional_call or FSDP has replaced one of them
-            origins = origins.double() if coeffs.dtype == torch.float64 else origins.float()
-        points, shifts = self.partition_points, None if self._is_hardware else origins
+        if isinstance(x, Proxy) or isinstance(gate, Proxy):
+            return self._trace(x, gate, x if isinstance(x, Proxy) else gate)
+        coeffs, points, origins = self.coeffs, self.partition_points, self.origins
+        if isinstance(coeffs, Proxy):
+            return self._trace(x, gate, coeffs)
+        # FSDP, DDP and functional_call replace tensors without `_apply` or `load_state_dict`.
+        wide = self._storage_dtype, torch.float64
+        if not (origins.dtype == coeffs.dtype in wide and points.dtype == torch.float64):
+            self._refuse_rounded(coeffs, points, origins)
+            origins = origins.to(coeffs.dtype)
+        if not (is_dynamo_compiling() or self._is_vouched_for(self._buffers["modes"])):
+            self._refuse_other_modes(self.modes)
+        coeffs, shifts = self._for_arithmetic(coeffs, origins)
         if not is_watched():
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 coeffs, points, shifts = map(_unversioned, (coeffs, points, shifts))
@@ -106,16 +162,57 @@ class PwPA(torch.nn.Module):
         operands = Operands(coeffs, points, shifts, self._settings)
         return evaluate_operands(x, gate, operands)  # type: ignore[no-any-return]
 
+    def _for_arithmetic(self, coeffs: Any, origins: Any) -> tuple[Any, Any]:
+        if self._is_hardware:
+            return coeffs.to(getattr(torch, self._dtype)), None
+        return coeffs, origins
+
+    def _trace(self, x: Any, gate: Any, proxy: Any) -> Any:
+        """Under `torch.fx.symbolic_trace`. The module stays whole, unless it is the root."""
+        if proxy.tracer.root is self:
+            coeffs, shifts = self._for_arithmetic(self.coeffs, self.origins)
+            table = coeffs, self.partition_points, shifts, self._settings
+            return _elementwise.evaluate.overload(x, gate, *table, 0)
+        return proxy.tracer.create_proxy("call_function", _fx_call, (self, x, gate), {})
+
+    def _refuse_rounded(self, *numbers: torch.Tensor) -> None:
+        least = _least_dtype(self._dtype, self._modes)
+        needs = least, self._points_dtype, least
+        for name, tensor, needed in zip(_NUMBERS, numbers, needs, strict=True):
+            if fault := _rounding(f"this PwPA's {name}", tensor, needed):
+                raise ValueError(
+                    f"{fault}. Under FSDP, wrap the PwPA on its own first, without mixed precision"
+                )
+
+    def _refuse_other_modes(self, modes: torch.Tensor) -> None:
+        """For a tensor that has been put in place of `modes`. It is read once, if it can be."""
+        axis = 0  # of the codes, among the dimensions that `vmap` hides
+        while _functorch.is_functorch_wrapped_tensor(modes):
+            axis += 0 <= _functorch.maybe_get_bdim(modes) <= axis
+            modes = _functorch.get_unwrapped(modes)
+        if self._is_vouched_for(modes) or not have_memory([modes]):
+            return
+        if modes.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        with unwatched():
+            rows = modes.movedim(axis, -1).reshape(-1, modes.shape[axis]).cpu()
+            others = {_describe(*_decode(row)) for row in rows} - {self._settings}
+        if others:
+            raise ValueError(
+                f"this PwPA has {self._settings or 'the default modes'}, but was given a state "
+                f"with {min(others) or 'the default modes'}: only load_state_dict can change them"
+            )
+        self._vouch_for(modes)
+
     def to_table(self) -> Table:
         """The function as it is now, such as after training.
 
         >>> PwPA(Table([[2.0, 1.0]], [0, 1]), trainable=True).to_table().local_coeffs
         array([[2., 1.]])
         """
-        coeffs, points, origins = (
-            np.array(whole(tensor).detach().cpu().double().numpy())
-            for tensor in (self.coeffs, self.partition_points, self.origins)
-        )
+        numbers = [getattr(self, name) for name in _NUMBERS]
+        self._refuse_rounded(*numbers)
+        coeffs, points, origins = map(_to_numpy, numbers)
         dtype = self._dtype
         if not self._is_hardware and not np.array_equal(round_to(coeffs, dtype), coeffs):
             dtype = "float64" if self.coeffs.dtype == torch.float64 else "float32"
@@ -138,17 +235,40 @@ class PwPA(torch.nn.Module):
             widened = converted.dtype == torch.float64
             return tensor.to(converted.device, torch.float64 if widened else self._storage_dtype)
 
-        return super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
+        vouched = self._is_vouched_for(self.modes)
+        super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
+        if vouched:
+            self._vouch_for(self.modes)
+        return self
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Encodes the modes afresh: a moving average of the buffers truncates their codes."""
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if not keep_vars and self._is_vouched_for(self.modes) and have_memory([self.modes]):
+            with unwatched():
+                modes = _encode(self._dtype, self._modes)
+                state[prefix + "modes"] = modes.to(self.modes.device, non_blocking=True)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes on the saved table's modes and precision too, so that it is the same function."""
-        modes, coeffs = state.get(prefix + "modes"), state.get(prefix + "coeffs")
-        fits = all(
-            isinstance(saved, torch.Tensor) and saved.shape == own.shape and not saved.is_meta
-            for saved, own in ((modes, self.modes), (coeffs, self.coeffs))
-        )
-        if fits:
-            self._set_modes(*_decode(whole(modes)))
+        saved = {
+            name: tensor
+            for name in (*_NUMBERS, "modes")
+            if isinstance(tensor := state.get(prefix + name), torch.Tensor) and not tensor.is_meta
+        }
+        if all(tensor.shape == getattr(self, name).shape for name, tensor in saved.items()):
+            dtype, modes = self._dtype, self._modes
+            if "modes" in saved:
+                dtype, modes = _decode(whole(saved.pop("modes")))
+            for name, tensor in saved.items():
+                if fault := _rounding(prefix + name, tensor, _least_dtype(dtype, modes)):
+                    errors: list[str] = args[-1]
+                    errors.append(fault)
+                    return
+            self._set_modes(dtype, modes)
+            if "partition_points" in saved:
+                self._note_points(_to_numpy(saved["partition_points"]))
             if self._storage_dtype == torch.float64:
                 self.double()
         super()._load_from_state_dict(state, prefix, *args)
+        self._vouch_for(self.modes)

@@ -126,3 +126,110 @@ def test_training_changes_the_module_but_not_its_table(torch_library):
 def test_only_a_table_is_accepted():
     with pytest.raises(TypeError, match="expected a Table"):
         PwPA("gelu")
+
+
+@pytest.mark.parametrize("name", ["coeffs", "partition_points", "origins"])
+def test_a_table_that_was_rounded_behind_its_back_is_refused(trainable, name):
+    module, x = PwPA(far_table(), trainable), values(9)
+    state = {**module.state_dict(), name: getattr(module, name).detach().bfloat16()}
+    with pytest.raises(RuntimeError, match=f"{name} has been cast to bfloat16"):
+        module.load_state_dict(state)
+    assert_equal(module(x), far_table()(x))
+    getattr(module, name).data = state[name]  # as FSDP and DDP cast
+    for use in (lambda: module(x), module.to_table):
+        with pytest.raises(ValueError, match=f"{name} has been cast to bfloat16"):
+            use()
+
+
+def test_float32_buffers_serve_only_where_they_are_exact():
+    def in_float32(module):
+        buffers = {
+            name: module.get_buffer(name).float() for name in ("partition_points", "origins")
+        }
+        return torch.func.functional_call(module, buffers, x)
+
+    x, module = values(9), PwPA(far_table())
+    assert_equal(in_float32(module), far_table()(x))
+    assert_equal(in_float32(module.double()), module(x))
+    inexact = PwPA(pypace.Table(np.ones((4, 4), np.float32), [0, 0.1, 0.2, 0.3, 1]))
+    module.load_state_dict(inexact.state_dict())
+    for each in (inexact, module):
+        with pytest.raises(ValueError, match="partition_points has been cast to float32"):
+            in_float32(each)
+
+
+def test_functional_calls_cannot_mix_modes(torch_library):
+    x = 3 * values(9, torch_library.device)
+    tables = table(0, outside="clamp"), table(1, outside="clamp"), table(2)
+    modules = [PwPA(t).to(torch_library.device) for t in tables]
+
+    def call(state):
+        return torch.func.functional_call(modules[0], state, x)
+
+    def ensemble(members):
+        return torch.func.vmap(call)(torch.func.stack_module_state(members)[1])
+
+    assert_equal(call(modules[1].state_dict()), tables[1](x))
+    assert_equal(ensemble(modules[:2]), torch.stack([t(x) for t in tables[:2]]))
+    for mixed in (lambda: call(modules[2].state_dict()), lambda: ensemble(modules)):
+        with pytest.raises(ValueError, match="only load_state_dict can change"):
+            mixed()
+
+
+@pytest.mark.gpu
+def test_a_moved_module_does_not_synchronise():
+    t, x = far_table(), values(9, "cuda")
+    module = PwPA(t).cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y, state = module(x), module.state_dict()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_equal((y, state["modes"]), (t(x), module.modes))
+
+
+def test_a_parametrized_module_loads_the_modes():
+    t, x = far_table(outside="periodic"), 3 * values(99)
+    module, saved = PwPA(far_table(), trainable=True), PwPA(t, trainable=True)
+    for each in (module, saved):
+        torch.nn.utils.parametrize.register_parametrization(each, "coeffs", torch.nn.Identity())
+    module.load_state_dict(saved.state_dict())
+    assert_equal(module(x), t(x))
+
+
+def test_a_moving_average_saves_the_right_modes():
+    from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+    module, loaded, x = PwPA(far_table(outside="periodic"), True), PwPA(table()), 3 * values(99)
+    average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(3):
+        average.update_parameters(module)
+    loaded.load_state_dict(average.module.state_dict())
+    torch.testing.assert_close(loaded(x), module(x))
+
+
+def test_symbolic_tracing_keeps_the_module_whole(trainable):
+    t, other, x = far_table(), far_table(outside="periodic"), 3 * values(99)
+    model = torch.nn.Sequential(PwPA(t, trainable))
+    model[0].register_forward_hook(lambda module, inputs, y: 2 * y)
+    traced = torch.fx.symbolic_trace(model)
+    assert_equal(traced.half()(x), 2 * t(x))
+    traced.load_state_dict(torch.nn.Sequential(PwPA(other)).state_dict())
+    assert_equal(traced(x), 2 * other(x))
+    assert traced(x).requires_grad == trainable
+
+
+def test_symbolic_tracing_of_the_module_alone_and_of_a_gate(trainable):
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.activation = PwPA(t, trainable)
+
+        def forward(self, gate):
+            return self.activation(x, gate=gate) + self.activation(x)
+
+    t, x, gate = far_table(), values(9), values(9, seed=2)
+    alone = torch.fx.symbolic_trace(PwPA(t, trainable))
+    assert_equal((alone(x), alone(x, gate)), (t(x), t(x, gate=gate)))
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(Gated())))
+    assert_equal(traced(gate), t(x, gate=gate) + t(x))

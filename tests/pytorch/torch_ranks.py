@@ -3,6 +3,8 @@
 import datetime
 import sys
 
+import pytest
+
 import pypace
 from torch_cases import Recorder, arrays, assert_equal, gradients, table, torch, values
 
@@ -64,6 +66,57 @@ def check_row_operations(mesh):
         y.backward(distribute_tensor(values(x.shape, seed=9), mesh, [kept]))
         assert y.placements == (kept,)
         assert_close((y.full_tensor(), sharded.grad.full_tensor(), shared.grad), expected)
+
+
+def check_rows_that_are_sharded_in_strides(mesh):
+    rsqrt, x = pypace.fit("rsqrt", pieces=2), values((3, 2, 4))
+    if torch.__version__ >= "2.13":  # older ones cannot flatten this
+        y = pypace.layer_norm(distribute_tensor(x, mesh, [Shard(2)]).flatten(1), rsqrt=rsqrt)
+        assert_equal(y.full_tensor(), pypace.layer_norm(x.flatten(1), rsqrt=rsqrt))
+
+
+def check_second_derivative_for_coefficients(mesh):
+    def second(x, whole):
+        c = coeffs.clone().requires_grad_()
+        loss = whole(pypace.pwpa(x, c, points).square().sum())
+        (first,) = torch.autograd.grad(loss, c, create_graph=True)
+        return torch.autograd.grad((first * c).sum(), c)
+
+    (coeffs, points), x = arrays(), values(6)
+    if torch.__version__ >= "2.13":  # older ones do not differentiate their collectives twice
+        sharded = distribute_tensor(x, mesh, [Shard(0)])
+        assert_close(second(sharded, DTensor.full_tensor), second(x, torch.clone))
+
+
+def check_a_gate_on_another_mesh_is_refused(mesh):
+    x, backwards = values(4), type(mesh)("cpu", [1, 0])
+    gate = DTensor.from_local(x, backwards, [Shard(0)], run_check=False)
+    with pytest.raises(ValueError, match="gate is on"):
+        table()(DTensor.from_local(x, mesh, [Shard(0)]), gate=gate)
+
+
+def check_fsdp_does_not_round_a_table(mesh):
+    if torch.__version__ < "2.13":  # the oldest that is known to run both kinds on a CPU
+        return
+    from torch.distributed import fsdp
+
+    def first(module, dtype=None):
+        policy = fsdp.MixedPrecision(dtype, dtype, dtype)
+        return fsdp.FullyShardedDataParallel(module, mixed_precision=policy, device_id=x.device)
+
+    def second(module, dtype=None):
+        return fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(dtype))
+
+    t, x = table(dtype=torch.float32), values(9, dtype=torch.bfloat16)
+    for wrap in (first, second):
+        module = wrap(pypace.torch.PwPA(t, trainable=True))
+        y = wrap(torch.nn.Sequential(module), torch.bfloat16)(x)
+        y.sum().backward()
+        assert_equal(y, t(x))
+        (shard,) = module.parameters()
+        assert shard.grad.dtype == torch.float32
+        with pytest.raises(ValueError, match="coeffs has been cast to bfloat16"):
+            wrap(torch.nn.Sequential(pypace.torch.PwPA(t, trainable=True)), torch.bfloat16)(x)
 
 
 def check_compiled(mesh):
