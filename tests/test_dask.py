@@ -1,6 +1,7 @@
 """Dask arrays: lazy calls, whose blocks run in worker processes."""
 
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -58,6 +59,8 @@ def test_results_are_numpys(tables, rng):
         lambda x: exp(x, gate=x[::-1]),
         lambda x: exp(x[0, 0]),
         lambda x: exp(x.ravel()[x.ravel() > 0]),
+        lambda x: exp(x[x[:, 0] > 0], gate=x[x[:, 0] > 0][:, ::-1]),
+        lambda x: exp(x.astype(int)),
         lambda x: pypace.softmax(x, 0, exp=exp, reciprocal=reciprocal),
         lambda x: pypace.layer_norm(x, weight, weight, rsqrt=rsqrt),
         lambda x: pypace.rms_norm(x, rsqrt=rsqrt),
@@ -77,13 +80,29 @@ def test_different_tables_make_different_tasks():
     assert da.stack(lazy).compute()[:, 0].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
+def test_a_table_is_in_the_graph_once_however_many_blocks(rng):
+    coeffs, points = random_table(rng, 2**13, 3)
+    x = da.ones(20, chunks=1)
+    for lazy in (pypace.Table(coeffs, points)(x), pypace.pwpa(x, coeffs, points)):
+        sizes = [len(pickle.dumps(task)) for task in dict(lazy.__dask_graph__()).values()]
+        assert sum(size > coeffs.nbytes for size in sizes) == 1
+
+
+def test_integer_coefficients_are_transposed_as_float64():
+    result = pypace.aos2soa(da.arange(6, chunks=3), degree=2)
+    assert_same_bits(result.compute(), pypace.aos2soa(np.arange(6), degree=2))
+
+
 def test_errors_come_before_any_computing(tables):
     exp, _, rsqrt = tables
     x = da.ones(6, chunks=2)
     for call, error, message in [
         (lambda: exp(x, out=np.empty(6)), ValueError, "out="),
         (lambda: exp(x, gate=x[:4]), ValueError, "gate has shape"),
+        (lambda: exp(x[x > 0], gate=x.rechunk(6)[x.rechunk(6) > 0]), ValueError, "unknown sizes"),
         (lambda: exp(x.astype(complex)), TypeError, "complex128"),
+        (lambda: exp(da.ma.masked_less(x, 0)), TypeError, "masked"),
+        (lambda: pypace.aos2soa(x.astype(complex), 1), TypeError, "complex128"),
         (lambda: pypace.pwpa(x, [[1.0], [2.0]], [0, 2, 1]), ValueError, "index 2"),
         (lambda: pypace.rms_norm(x, np.ones(7), rsqrt=rsqrt), ValueError, "weight has shape"),
     ]:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import dask.array
+import numpy as np
+from dask.base import tokenize
 
 from pypace._arrays.numpy import named_dtype
 from pypace._form import matrix_shape, row_axis
 from pypace._operators import operators_for
 from pypace._site import host_values
 from pypace._sources import Arrays, Planned, Source
+
+_da: Any = dask.array  # its functions have no annotations
 
 
 def _snapshot(value: Any, name: str) -> Any:
@@ -21,11 +26,33 @@ def _snapshot(value: Any, name: str) -> Any:
     return values.astype(named_dtype(dtype))
 
 
-def _map_blocks(name: str, function: Callable[..., Any], *arrays: Any) -> Any:
+def pypace_block(holder: Any, *blocks: Any) -> Any:
+    """Dask names the tasks after it."""
+    return holder.item()(*blocks)
+
+
+def _map_blocks(function: Callable[..., Any], *arrays: Any) -> Any:
     """A trial on empty blocks gives the result's type, and raises most errors now."""
     meta = function(*(array._meta for array in arrays))
-    mapped: Callable[..., Any] = dask.array.map_blocks
-    return mapped(function, *arrays, meta=meta, token=f"pypace-{name}")
+    # In a 0-d array, a table is sent to a worker and prepared there once, not for each block.
+    name = f"pypace-table-{tokenize(function)}"
+    holder = _da.from_array(np.array(function, object), chunks=(), name=name)
+    return _da.map_blocks(pypace_block, holder, *arrays, meta=meta)
+
+
+def _chunked_like(x: Any, gate: Any) -> Any:
+    """Chunks of unknown size are taken to match x's, which each block then checks."""
+    gate = _da.asarray(gate)
+    if not np.array_equal(gate.shape, x.shape, equal_nan=True):
+        raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
+    known = {axis: chunks for axis, chunks in enumerate(x.chunks) if not math.isnan(x.shape[axis])}
+    gate = gate.rechunk(known)
+    if gate.numblocks != x.numblocks:
+        raise ValueError(
+            f"gate has {gate.numblocks} chunks and x {x.numblocks}, of unknown sizes: call "
+            "compute_chunk_sizes() on both"
+        )
+    return gate
 
 
 def _evaluate_block(source: Source, linear_scan: bool, x: Any, gate: Any = None) -> Any:
@@ -49,24 +76,19 @@ def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> 
     if isinstance(source, Arrays):
         table = _snapshot(source.coeffs, "coeffs"), _snapshot(source.points, "partition_points")
         source = Arrays(*table, source.aos)
-    arrays = [x]
-    if gate is not None:
-        gate = dask.array.asarray(gate)  # type: ignore[no-untyped-call]
-        if gate.chunks != x.chunks:
-            if gate.shape != x.shape:
-                raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
-            gate = gate.rechunk(x.chunks)
-        arrays.append(gate)
-    return _map_blocks("evaluate", functools.partial(_evaluate_block, source, linear_scan), *arrays)
+    arrays = [x] if gate is None else [x, _chunked_like(x, gate)]
+    return _map_blocks(functools.partial(_evaluate_block, source, linear_scan), *arrays)
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
-    return coeffs.reshape(matrix_shape(coeffs.shape, degree, from_aos)).T
+    block = np.ones_like(coeffs._meta, shape=(1, 1))
+    dtype = operators_for(block).transpose(block, 0, from_aos).dtype
+    return coeffs.astype(dtype).reshape(matrix_shape(coeffs.shape, degree, from_aos)).T
 
 
 def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
     x = x.rechunk({row_axis(axis, x.ndim): -1})
-    return _map_blocks("softmax", functools.partial(_softmax_block, exp, reciprocal, axis), x)
+    return _map_blocks(functools.partial(_softmax_block, exp, reciprocal, axis), x)
 
 
 def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
@@ -77,4 +99,4 @@ def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centre
         if vector is not None and vector.shape != x.shape[-1:]:
             raise ValueError(f"{name} has shape {vector.shape}; expected {x.shape[-1:]}")
         vectors.append(vector)
-    return _map_blocks("norm", functools.partial(_normalize_block, rsqrt, vectors, eps, centred), x)
+    return _map_blocks(functools.partial(_normalize_block, rsqrt, vectors, eps, centred), x)
