@@ -1,11 +1,12 @@
 /* XLA's way into libpace, on the CPU and on GPUs. pypace/_operators/jax/ffi.py writes the calls.
  *
  * A call's attributes:
+ *   version  of the libpace that made the call, and with it the plans
  *   roles    the role of each operand, and then of each result
  *   tables   the bytes of one pace_table, or two for softmax, without their pointers
  *   backend, flags    for the pace_context
- *   batch    how many leading dimensions of every buffer, plans and workspace aside, are looped
- * over axis, eps         for the row operations
+ *   batch    how many leading dimensions are looped over; plans and the workspace have none
+ *   axis, eps         for the row operations
  */
 #include <string.h>
 
@@ -25,12 +26,13 @@ typedef struct {
 
 /* ---- Reading XLA's call frame ----------------------------------------------------------- */
 
+static int reads(const xla_text* text, const char* expected) {
+  return text && text->len == strlen(expected) && !memcmp(text->ptr, expected, text->len);
+}
+
 static const void* attribute(const xla_call_frame* frame, const char* name) {
   for (int64_t i = 0; i < frame->attrs.size; ++i) {
-    const xla_text* found = frame->attrs.names[i];
-    if (found->len == strlen(name) && !memcmp(found->ptr, name, found->len)) {
-      return frame->attrs.attrs[i];
-    }
+    if (reads(frame->attrs.names[i], name)) return frame->attrs.attrs[i];
   }
   return NULL;
 }
@@ -45,8 +47,9 @@ static double real_attribute(const xla_call_frame* frame, const char* name) {
   return scalar ? *(const double*)scalar->value : 0;
 }
 
-/* Sorts the buffers by role and copies the tables. Gives 0 for a call that is not pypace's. */
+/* Sorts the buffers by role and copies the tables. Gives 0 unless this version made the call. */
 static int read_call(const xla_call_frame* frame, const xla_buffer** buffers, call* into) {
+  if (!reads(attribute(frame, "version"), pace_version())) return 0;
   const xla_array* roles = attribute(frame, "roles");
   const xla_array* tables = attribute(frame, "tables");
   const int64_t operands = frame->args.size, count = operands + frame->rets.size;

@@ -1,5 +1,6 @@
 """softmax, layer_norm and rms_norm on JAX arrays."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -106,6 +107,19 @@ def test_vmap(name, axes, rng):
     for f in (function, gradients(function)):
         expected = jax.tree.map(lambda *each: np.stack(each), *(f(*m) for m in members))
         assert_close(jax.vmap(f, axes)(*stacked), expected)
+
+
+def test_each_branch_under_vmap_keeps_its_own_table(rng):
+    rsqrt = tables()["rsqrt"]
+    steeper = pypace.Table.from_definition(
+        dataclasses.replace(rsqrt.definition, coeffs=rsqrt.local_coeffs * 2)
+    )
+    branches = [functools.partial(pypace.rms_norm, rsqrt=table) for table in (rsqrt, steeper)]
+    row = random_values(rng, 7)
+    gradient = jax.grad(lambda x, i: jax.lax.switch(i, branches, x).sum())
+    first, second = jax.jit(jax.vmap(gradient))(np.stack([row, row]), np.arange(2))
+    expected = jax.jit(jax.grad(lambda x: EXACT["rms_norm"](x, 1, 0).sum()))(row)
+    assert_close([first, second], [expected, expected * 2], 1e-3)
 
 
 @pytest.mark.parametrize("mask", [-np.inf, np.finfo(np.float32).min, -11])

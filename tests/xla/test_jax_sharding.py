@@ -1,13 +1,16 @@
 """Sharded arrays stay sharded, on four CPU devices."""
 
 import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oracle
 import pypace
-from helpers import assert_same_bits, random_table, random_values
+from helpers import assert_same_bits, random_table, random_values, run_python
 from jax_helpers import assert_close, compiled_text, default_device, jax, jnp, plain_pwpa
 
 P, AxisType = jax.P, jax.sharding.AxisType
@@ -27,6 +30,18 @@ def mesh(request):
     mesh = new_mesh(AxisType.Auto if "auto" in request.param else AxisType.Explicit)
     with jax.set_mesh(mesh) if "set" in request.param else contextlib.nullcontext():
         yield mesh
+
+
+@contextlib.contextmanager
+def configured(**options):
+    previous = {name: getattr(jax.config, name) for name in options}
+    try:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        yield
+    finally:
+        for name, value in previous.items():
+            jax.config.update(name, value)
 
 
 @pytest.fixture
@@ -148,15 +163,11 @@ def test_shardings_that_arise_inside_a_program(change, shardy, problem):
         x = jax.lax.with_sharding_constraint(x[:5] + 1, jax.NamedSharding(mesh, P("a")))
         return function(x, coeffs, points).sum()
 
-    previous = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", shardy)
-    try:
+    with configured(jax_use_shardy_partitioner=shardy):
         ours = jax.grad(lambda c, x: loss(pypace.pwpa, c, x))
         plain = jax.grad(lambda c, x: loss(plain_pwpa, c, x))
         assert_close(jax.jit(ours)(coeffs, x), jax.jit(plain)(coeffs, x))
         assert "all-gather" not in compiled_text(ours, coeffs, x)
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", previous)
 
 
 def test_uneven_shards_on_a_mesh_with_both_kinds_of_axis(problem):
@@ -202,3 +213,77 @@ def test_row_operations(mesh, rng):
             x = shard(host_x, mesh, spec)
             assert_close(function(x), function(host_x))
             assert_close(backward(x), expected_gradient, 1e-4)
+
+
+def test_a_norms_weight_may_be_sharded(rng):
+    rsqrt, mesh = pypace.fit("rsqrt", pieces=4), new_mesh(AxisType.Explicit)
+    x, weight = random_values(rng, (4, 8)), random_values(rng, 8)
+    backward = jax.jit(
+        jax.grad(lambda x, w: (pypace.layer_norm(x, w, w, rsqrt=rsqrt) ** 3).sum(), (0, 1))
+    )
+    expected = backward(x, weight)
+    with jax.set_mesh(mesh):
+        assert_close(backward(shard(x, mesh, P("a")), shard(weight, mesh, P("a"))), expected)
+
+
+def test_partial_sums_are_refused(problem):
+    """Each device would evaluate its own part, or count a gradient that all of them have."""
+    host_x, coeffs, points = problem
+    table, mesh = pypace.Table(coeffs, points), new_mesh(AxisType.Explicit)
+
+    @jax.shard_map(mesh=mesh, in_specs=P("a"), out_specs=P())
+    def on_parts(x):
+        return jax.lax.psum(table(jax.lax.pcast(x, "a", to="unreduced")), "a")
+
+    for function, message in [
+        (on_parts, "x is unreduced"),
+        (lambda x: table(jnp.dot(x.T, x, out_sharding=P(unreduced={"a"}))), "x is unreduced"),
+        (lambda x: table(x, gate=jax.sharding.reshard(x, P(reduced={"a"}))), "reduced along"),
+    ]:
+        with jax.set_mesh(mesh), pytest.raises(ValueError, match=message):
+            jax.jit(function)(shard(host_x, mesh, P("a")))
+
+
+def test_an_eager_call_passes_a_transfer_guard(problem):
+    host_x, coeffs, points = problem
+    x = shard(host_x, new_mesh(), P("a"))
+    with jax.transfer_guard("disallow"):
+        result = pypace.Table(coeffs, points)(x)
+    assert_same_bits(np.asarray(result), oracle.evaluate(*problem))
+
+
+def test_the_persistent_cache_tells_calls_apart(problem, tmp_path, request):
+    """Leaving the callbacks' address out of the key acts like an address that is used again."""
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+    host_x, coeffs, points = problem
+    x, rsqrt = shard(host_x, new_mesh(), P("a")), pypace.fit("rsqrt", pieces=4)
+    square = coeffs[:4]
+    request.addfinalizer(reset_cache)
+    reset_cache()
+    with configured(
+        jax_compilation_cache_dir=str(tmp_path),
+        jax_persistent_cache_min_compile_time_secs=0,
+        jax_remove_custom_partitioning_ptr_from_cache_key=True,
+    ):
+        for function in [
+            lambda x: pypace.pwpa(x, square, points[:5]),
+            lambda x: pypace.pwpa(x, square, points[:5], AoS=False),
+            lambda x: pypace.rms_norm(x, eps=1, rsqrt=rsqrt),
+            lambda x: pypace.rms_norm(x, eps=2, rsqrt=rsqrt),
+            lambda x: pypace.layer_norm(x, eps=2, rsqrt=rsqrt),
+        ]:
+            assert_close(function(x), function(host_x))
+    assert len(list(tmp_path.glob("*-cache"))) >= 5
+
+
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "no_proxy": "127.0.0.1"}
+    script = Path(__file__).with_name("jax_ranks.py")
+    with ThreadPoolExecutor(2) as pool:
+        printed = pool.map(
+            lambda rank: run_python(script, port, rank, env=env, timeout=120), range(2)
+        )
+        assert all("passed" in text for text in printed)

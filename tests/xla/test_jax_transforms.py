@@ -95,6 +95,27 @@ def test_a_table_for_x_and_the_gate(name, problem):
     assert_close(jax.jit(ours)(x, jnp.cos(x)), jax.jit(plain)(x, jnp.cos(x)))
 
 
+@pytest.mark.parametrize("use", ["called", "closed-over", "linearized"])
+def test_each_branch_under_vmap_keeps_its_own_table(device, use, rng):
+    """JAX gives the branches one array for their plans, which have the same size."""
+    tables = [pypace.Table(*random_table(rng, 4, 3)) for _ in range(3)]
+    x, fixed = jnp.asarray(random_values(rng, 6)), jnp.float32(0.5)
+    index = np.arange(6) % 2  # no member takes the last branch
+
+    def branch(table):
+        if use == "closed-over":
+            return jax.checkpoint(lambda x: x * table(fixed))
+        return table if use == "called" else jax.linearize(table, fixed)[1]
+
+    def slope(table):
+        at = x if use == "called" else np.full(6, fixed)
+        return table.derivative(use != "closed-over")(np.asarray(at))
+
+    branches = list(map(branch, tables))
+    each = jax.vmap(jax.grad(lambda x, i: jax.lax.switch(i, branches, x)))
+    assert_close(jax.jit(each)(x, index), np.choose(index, list(map(slope, tables))))
+
+
 @pytest.mark.parametrize("name", ["grad-both", "jvp", "scan"])
 def test_eagerly(device, name, problem):
     x, coeffs, points = problem
@@ -179,7 +200,7 @@ def test_vmap_over_any_arguments(device, axes, rng):
     assert_close(results(pypace.pwpa)(*arguments), results(plain_pwpa)(*arguments))
 
 
-@pytest.mark.parametrize("axes", itertools.product([(0, None), (None, 0), (0, 0)], repeat=2))
+@pytest.mark.parametrize("axes", list(itertools.product([(0, None), (None, 0), (0, 0)], repeat=2)))
 def test_nested_vmap(axes, problem, rng):
     shapes = [(5,), (4, 4)]
     for size, level in zip((2, 3), axes, strict=True):

@@ -9,7 +9,16 @@ import pytest
 import oracle
 import pypace
 from helpers import assert_same_bits, probes, random_table, random_values, run_python
-from jax_helpers import compiled_text, custom_calls, default_device, device, jax, jnp, run
+from jax_helpers import (
+    assert_close,
+    compiled_text,
+    custom_calls,
+    default_device,
+    device,
+    jax,
+    jnp,
+    run,
+)
 
 
 def assert_bits(actual, expected):
@@ -82,6 +91,17 @@ def test_float64_tables_are_not_narrowed_without_x64(device, run, rng):
     narrow = coeffs.astype(np.float32)
     traced = run(lambda x, coeffs: pypace.pwpa(x, coeffs, points))
     assert_bits(traced(jnp.asarray(x), jnp.asarray(narrow)), oracle.evaluate(x, narrow, points))
+
+
+def test_float64_arrays_that_outlive_enable_x64(device, rng):
+    coeffs, points = random_table(rng, 5, 3, "float64")
+    x = random_values(rng, 20, "float64")
+    with jax.enable_x64():
+        arrays = jnp.asarray(x), jnp.asarray(coeffs)
+    y, pullback = jax.vjp(lambda x, c: pypace.pwpa(x, c, points), *arrays)
+    assert_bits(y, oracle.evaluate(x, coeffs, points))
+    expected = [gradient for gradient, _ in oracle.gradients(x, coeffs, points, x)]
+    assert_close(list(pullback(arrays[0])), expected, 1e-12)
 
 
 def test_subnormals_survive(device, run):
@@ -196,10 +216,37 @@ def test_with_jit_disabled():
 
 def test_eager_calls_compile_once_for_like_tables(rng, caplog):
     x = jnp.ones(17)
-    pypace.Table(*random_table(rng, 11, 2))(x)
-    with jax.log_compiles():
-        pypace.Table(*random_table(rng, 11, 2))(x)
+    for logged in (False, True):
+        table = pypace.Table(*random_table(rng, 11, 2))
+        with jax.log_compiles(logged):
+            table(x)
+            jax.vmap(jax.grad(table))(x)
     assert "Compiling" not in caplog.text
+
+
+def test_an_exported_program_serves_any_size(device, rng):
+    coeffs, points = random_table(rng, 5, 3)
+    table = pypace.Table(coeffs, points)
+    gradient = jax.grad(lambda x, c: pypace.pwpa(x, c, points).sum(), 1)
+    allowed = map(jax.export.DisabledSafetyCheck.custom_call, ["pace_evaluate", "pace_gradient"])
+    exported = jax.export.export(
+        jax.jit(lambda x: (table(x), gradient(x, coeffs))),
+        platforms=["cuda" if device.platform == "gpu" else "cpu"],
+        disabled_checks=list(allowed),
+    )(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))
+    for size in (3, 5000):
+        x = random_values(rng, size)
+        y, sums = exported.call(x)
+        assert_bits(y, oracle.evaluate(x, coeffs, points))
+        assert_close(sums, np.float32(oracle.gradients(x, coeffs, points, np.ones(size))[1][0]))
+
+
+def test_a_program_from_another_version_is_refused(monkeypatch):
+    """Its plans may be laid out in another way."""
+    table = pypace.Table([[2.0, 1.0]], [0, 1])
+    monkeypatch.setattr("pypace._operators.jax.ffi.VERSION", "0.0.0")
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="this version of pypace"):
+        jax.jit(table)(jnp.ones(1)).block_until_ready()
 
 
 def test_a_dropped_table_frees_its_memory(device, rng):

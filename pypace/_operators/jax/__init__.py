@@ -13,19 +13,16 @@ from pypace._form import matrix_shape, row_axis
 from pypace._operators.jax import elementwise, rows
 from pypace._operators.jax.call import Arrays, Call, Role
 from pypace._operators.jax.operands import as_array, planned_table, raw_table, with_gate
+from pypace._operators.jax.sharding import with_aligned_types
 from pypace._plans import Plans
 
 
-# The cache is keyed by sizes and modes, so it holds no table, and like tables share a program.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
 def _evaluate(call: Call, arrays: Arrays) -> Any:
-    if Role.GATE in arrays:  # on explicit mesh axes, the two must be sharded alike
-        shardings = {role: jax.typeof(arrays[role]).sharding for role in (Role.X, Role.GATE)}
-        target = shardings[Role.X if any(shardings[Role.X].spec) else Role.GATE]
-        for role, sharding in shardings.items():
-            if sharding.spec != target.spec:
-                arrays[role] = jax.sharding.reshard(arrays[role], target)
-    return elementwise.evaluate(call, arrays)
+    return with_aligned_types(functools.partial(elementwise.evaluate, call), arrays)
+
+
+# The cache is keyed by sizes, modes and marks, so it holds no table.
+_compiled = jax.jit(_evaluate, static_argnums=0, inline=True)
 
 
 def evaluate(
@@ -39,7 +36,11 @@ def evaluate(
     else:
         table, table_arrays = raw_table(arrays[Role.X], source)
     call = Call((table,), flags=lib.PACE_LINEAR_SCAN if linear_scan else 0)
-    return _evaluate(call, arrays | table_arrays)
+    # An eager transformation would compile for each mark. Explicit mesh axes do need the jit.
+    direct = table.mark and not any(
+        jax.typeof(array).sharding.mesh.explicit_axes for array in arrays.values()
+    )
+    return (_evaluate if direct else _compiled)(call, arrays | table_arrays)
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:

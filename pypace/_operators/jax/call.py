@@ -42,6 +42,8 @@ class TableType(NamedTuple):
     plan_dtype: str = "float32"
     points_dtype: str = "float32"
     aos: bool = True
+    mark: bytes = b""
+    """Under a transformation, the digest that ends the plan. It tells the plan from any other."""
 
     def new_struct(self, **fields: int) -> Any:
         return self.form.new_struct(
@@ -67,6 +69,10 @@ class Call(NamedTuple):
 
     def named(self, operands: Any) -> Arrays:
         return dict(zip(self.operands, operands, strict=True))
+
+    def unmarked(self) -> Call:
+        """Equal for all tables of the same sizes and modes, which can share a compiled program."""
+        return self._replace(tables=tuple(table._replace(mark=b"") for table in self.tables))
 
     def next_derivative(self) -> Call:
         return self._replace(order=self.order + 1)

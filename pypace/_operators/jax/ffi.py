@@ -12,12 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pypace._binding import CPU, build_info, check, ffi, lib, new_context
+from pypace._binding import CPU, build_info, check, ffi, lib, new_context, text
 from pypace._dtypes import CODES, arithmetic_dtype
 from pypace._operators.jax.call import Call, Role
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 """JAX's names for them when it lowers, and when it registers."""
+
+VERSION = text(lib.pace_version())
+
+_ANY_COUNT = 2**40
+"""The workspace for so many elements serves any number."""
 
 _handlers = ctypes.CDLL(str(files("_libpace") / "libpace_xla.so"))
 
@@ -43,6 +48,8 @@ def _workspace_bytes(call: Call, x: Any, device: int) -> int:
     operation = lib.PACE_GRADIENT_COEFFS if Role.SUMS in call.results else lib.PACE_EVALUATE
     context, size = new_context(device, 0, call.flags), ffi.new("size_t*")
     count = math.prod(x.shape[call.batch :])
+    if jax.export.is_symbolic_dim(count):
+        count = _ANY_COUNT
     check(lib.pace_workspace_bytes(table, operation, CODES[x.dtype.name], count, context, size))
     return int(size[0])
 
@@ -55,7 +62,8 @@ def launch(operation: str, call: Call, platform: str, *operands: Any) -> list[An
         coeffs = call.named(operands)[Role.COEFFS]
         types.append(jax.ShapeDtypeStruct(coeffs.shape, arithmetic_dtype(coeffs.dtype.name)))
     if x.size == 0:
-        return [jnp.zeros(result.shape, result.dtype) for result in types]
+        with jax.enable_x64():
+            return [jnp.zeros(result.shape, result.dtype) for result in types]
 
     devices = _gpus() if platform == "cuda" else (CPU,)
     roles = [*call.operands, *call.results]
@@ -67,6 +75,7 @@ def launch(operation: str, call: Call, platform: str, *operands: Any) -> list[An
     structs = [table.new_struct(derivative=call.order) for table in call.tables]
     results = jax.ffi.ffi_call(f"pace_{operation}", types)(
         *operands,
+        version=VERSION,
         roles=np.array(roles, np.int64),
         tables=np.concatenate([np.frombuffer(ffi.buffer(struct), np.int64) for struct in structs]),
         backend=np.int64(context.backend),

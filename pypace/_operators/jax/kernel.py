@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
@@ -21,9 +22,17 @@ def new_primitive(name: str) -> Any:
     """A primitive with a list of results, whose lowering may use `on_shards`."""
     primitive = Primitive(f"pace_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_impl(
+        lambda *operands, call: xla.apply_primitive(primitive, *operands, call=call.unmarked())
+    )
     prim_requires_devices_during_lowering.add(primitive)
     return primitive
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """As `astype`, which narrows to float32 once the `jax.enable_x64` that made an array ends."""
+    with jax.enable_x64():
+        return array.astype(dtype)
 
 
 def result_types(*types: Any, call: Call) -> list[Any]:
@@ -42,6 +51,16 @@ def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
         jax.lax.pcast(array, axes, to="varying") if axes else array
         for array, axes in zip(arrays, missing, strict=True)
     ]
+
+
+def _marked_plan(rows: Any, mark: bytes) -> Any:
+    """The plan among those of a batch, or zeros if no member needs it.
+
+    Under `vmap`, `cond` runs every branch on every member. The branches share the arrays that they
+    keep for the backward pass, so a member that took another one may hold any bytes there.
+    """
+    ours = (rows[:, rows.shape[1] - len(mark) :] == np.frombuffer(mark, np.uint8)[None]).all(1)
+    return jnp.max(jnp.where(ours[:, None], rows, 0), 0, initial=0)
 
 
 class Kernel:
@@ -63,16 +82,16 @@ class Kernel:
 
     def _lower(self, platform: str, *operands: Any, call: Call) -> list[Any]:
         launch = functools.partial(ffi.launch, self._operation, call, platform)
-        results = on_shards(call, launch, *operands)
+        results = on_shards(self._operation, call, launch, *operands)
         types = result_types(*map(jax.typeof, operands), call=call)
-        return [result.astype(type_.dtype) for result, type_ in zip(results, types, strict=True)]
+        return [cast(result, type_.dtype) for result, type_ in zip(results, types, strict=True)]
 
     def _batch(self, axis: Any, operands: Any, mapped: Any, *, call: Call) -> Any:
         """One larger call where the table is shared; else the handler loops over the batch."""
         arrays, dims = call.named(operands), call.named(mapped)
-        for role in PLANS:
-            if dims.get(role) is not None:  # copies of one plan, made by a `cond` under `vmap`
-                arrays[role], dims[role] = jnp.max(arrays[role], dims[role], initial=0), None
+        for role, table in zip(PLANS, call.tables, strict=False):
+            if (dim := dims.pop(role, None)) is not None:
+                arrays[role] = _marked_plan(jnp.moveaxis(arrays[role], dim, 0), table.mark)
         given = {role: dim for role, dim in dims.items() if dim is not None}
         if not given:
             return self(call, arrays), [None] * len(call.results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pypace import _sources
@@ -23,7 +25,12 @@ from pypace._operators.jax.sharding import outside_any_mesh
 from pypace._plans import Plans
 from pypace._site import host_values
 
-_placed_plans: weakref.WeakKeyDictionary[Plans, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_MARK_BYTES = 16
+
+_copies: weakref.WeakKeyDictionary[Plans, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -53,7 +60,7 @@ def with_gate(x: Any, gate: Any) -> Arrays:
 def _place(plan: Any, x: Any) -> Any:
     """A copy on each of x's devices, which pins a computation there only if x does."""
     sharding = x.sharding
-    with jax.ensure_compile_time_eval(), outside_any_mesh():
+    with jax.ensure_compile_time_eval(), outside_any_mesh(), jax.transfer_guard("allow"):
         if isinstance(sharding, NamedSharding):
             # Across processes, device_put would have them all take part and compare their plans.
             replicated = NamedSharding(sharding.mesh, PartitionSpec())
@@ -64,26 +71,32 @@ def _place(plan: Any, x: Any) -> Any:
             return jax.device_put(plan, sharding if x.committed else None)
 
 
-def plan_beside(x: Any, plans: Plans, dtype: str) -> Any:
+def plan_beside(x: Any, plans: Plans, dtype: str) -> tuple[TableType, Any]:
     """The plan for this dtype: a constant of the trace, or else a lasting copy on x's devices."""
-    if isinstance(x, Tracer):
-        return plans.on_host(dtype)
-    copies, key = _placed_plans.setdefault(plans, {}), (dtype, x.sharding, x.committed)
-    plan = copies.get(key)
-    return copies.setdefault(key, _place(plans.on_host(dtype), x)) if plan is None else plan
+    copies = _copies.setdefault(plans, {})
+    if dtype not in copies:
+        bare = plans.on_host(dtype).tobytes()
+        copies[dtype] = np.frombuffer(bare + hashlib.sha256(bare).digest()[:_MARK_BYTES], np.uint8)
+    plan = copies[dtype]
+    mark = b"" if get_opaque_trace_state() == _NO_TRACE else plan[-_MARK_BYTES:].tobytes()
+    if not isinstance(x, Tracer):
+        key = dtype, x.sharding, x.committed
+        placed = copies.get(key)
+        plan = copies.setdefault(key, _place(plan, x)) if placed is None else placed
+    return TableType(plans.form, dtype, mark=mark), plan
 
 
 def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
     dtype = dtype_name(x.dtype)
-    table = TableType(plans.form, dtype)
+    table, plan = plan_beside(x, plans, dtype)
     if plans.form.modes.arithmetic == "pace":  # an empty call raises what the real one would
         struct = table.new_struct(plan=plans.on_host(dtype).ctypes.data)
         check(lib.pace_evaluate_contiguous(struct, CODES[dtype], 0, 0, 0, ffi.NULL))
-    return table, {Role.PLAN: plan_beside(x, plans, dtype)}
+    return table, {Role.PLAN: plan}
 
 
 def _is_on_host(array: Any) -> bool:
-    if isinstance(array, Tracer) or not array.is_fully_addressable:
+    if isinstance(array, Tracer) or not (array.is_fully_addressable or array.is_fully_replicated):
         return False
     return bool(next(iter(array.devices())).platform == "cpu")
 

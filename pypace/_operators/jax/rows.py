@@ -17,8 +17,9 @@ from pypace._arrays.numpy import dtype_name
 from pypace._dtypes import arithmetic_dtype
 from pypace._operators.jax import elementwise
 from pypace._operators.jax.call import PLANS, Arrays, Call, Role, TableType
-from pypace._operators.jax.kernel import Kernel
+from pypace._operators.jax.kernel import Kernel, cast
 from pypace._operators.jax.operands import plan_beside
+from pypace._operators.jax.sharding import with_aligned_types
 from pypace._operators.steps import softmax_cutoff, widened
 from pypace._plans import Plans
 
@@ -77,7 +78,7 @@ def _in_steps(operation: _Operation, arrays: Arrays, step_plans: Any) -> Any:
     for role, apply in ((Role.WEIGHT, jnp.multiply), (Role.BIAS, jnp.add)):
         if role in arrays:
             y = apply(y, jax.lax.broadcast_to_rank(arrays[role].astype(y.dtype), y.ndim))
-    return y.astype(arrays[Role.X].dtype)
+    return cast(y, arrays[Role.X].dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -103,7 +104,9 @@ def _fused_jvp(operation: _Operation, primals: Any, tangents: Any) -> Any:
     return _fused(operation, arrays, step_plans), tangent
 
 
-_compiled = jax.jit(_fused, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _compiled(operation: _Operation, arrays: Arrays, step_plans: Any) -> Any:
+    return with_aligned_types(lambda aligned: _fused(operation, aligned, step_plans), arrays)
 
 
 def _step(x: Any, plans: Plans, dtype: str) -> tuple[_Step, Any]:
@@ -111,17 +114,18 @@ def _step(x: Any, plans: Plans, dtype: str) -> tuple[_Step, Any]:
     input_dtype = dtype
     if plans.form.modes.arithmetic == "pace":
         input_dtype, dtype, plans = plans.form.dtype, "float32", widened(plans)
-    return _Step(TableType(plans.form, dtype), input_dtype), plan_beside(x, plans, dtype)
+    table, plan = plan_beside(x, plans, dtype)
+    return _Step(table, input_dtype), plan
 
 
 def run(name: str, tables: tuple[Plans, ...], arrays: Arrays, axis: int, eps: float = 0.0) -> Any:
     """The operation of this name on checked arrays. `axis` is negative."""
     x = arrays[Role.X]
     dtype = arithmetic_dtype(dtype_name(x.dtype), *(plans.form.dtype for plans in tables))
-    call = Call(tuple(TableType(plans.form, dtype) for plans in tables), axis=axis, eps=eps)
-    fused_plans = {r: plan_beside(x, plans, dtype) for r, plans in zip(PLANS, tables, strict=False)}
+    types, fused_plans = zip(*(plan_beside(x, plans, dtype) for plans in tables), strict=True)
+    call = Call(types, axis=axis, eps=eps)
     step_dtype = dtype_name(jax.dtypes.canonicalize_dtype(dtype))
     steps, step_plans = zip(*(_step(x, plans, step_dtype) for plans in tables), strict=True)
     cutoff = softmax_cutoff(tables[0], dtype) if name == "softmax" else 0.0
     operation = _Operation(name, call, steps, step_dtype, cutoff)
-    return _compiled(operation, arrays | fused_plans, step_plans)
+    return _compiled(operation, arrays | dict(zip(PLANS, fused_plans, strict=False)), step_plans)

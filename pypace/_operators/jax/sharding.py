@@ -7,6 +7,7 @@ comes up with, after a reshape for example.
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,10 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.sharding import GSPMDSharding
 from jaxlib.xla_client import HloSharding, OpSharding
 
-from pypace._operators.jax.call import LIKE_X, Call, Role
+from pypace._operators.jax.call import LIKE_X, Arrays, Call, Role
+from pypace._operators.jax.ffi import VERSION
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,6 +34,27 @@ _ALL_DEVICES = "pypace_devices"
 def outside_any_mesh() -> Any:
     """A context in which the caller's `jax.set_mesh` has no effect on types."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def with_aligned_types(function: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+    """`function(arrays)`, with x and the gate sharded alike on explicit axes and the rest whole."""
+    types = {role: jax.typeof(array) for role, array in arrays.items()}
+    for role, type_ in types.items():
+        if axes := type_.sharding.spec.unreduced | type_.manual_axis_type.unreduced:
+            raise ValueError(
+                f"{role.name.lower()} is unreduced along the mesh axes {set(axes)}, but pypace's "
+                "functions are not linear: add up its parts first"
+            )
+    like_x = [types[role].sharding for role in LIKE_X if role in types]
+    target = next((sharding for sharding in like_x if any(sharding.spec.partitions)), like_x[0])
+    for role, type_ in types.items():
+        whole = type_.sharding.spec.update(partitions=[None] * type_.ndim)
+        sharding = target if role in LIKE_X else type_.sharding.update(spec=whole)
+        if type_.sharding.spec.reduced - sharding.spec.reduced:  # its gradient would be multiplied
+            raise ValueError("x and gate must be marked as reduced along the same mesh axes")
+        if sharding.spec != type_.sharding.spec:
+            arrays = {**arrays, role: jax.sharding.reshard(arrays[role], sharding)}
+    return function(arrays)
 
 
 class _Tiling(NamedTuple):
@@ -147,7 +171,7 @@ def _rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
     return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
 
 
-def on_shards(call: Call, launch: Launch, *operands: Any) -> Any:
+def on_shards(operation: str, call: Call, launch: Launch, *operands: Any) -> Any:
     """`launch(*operands)`, which is traced again for the shape of a shard."""
     partitioned = custom_partitioning(lambda *arrays: launch(*arrays))
     partitioned.def_partition(
@@ -156,4 +180,8 @@ def on_shards(call: Call, launch: Launch, *operands: Any) -> Any:
         decode_shardings=False,
         sharding_rule=_rule(call, operands),
     )
-    return partitioned(*operands)
+    # The program holds only the address of these callbacks, which a later call's may get too. So
+    # it must also say what they do, or the persistent cache could return that other call's code.
+    identity = repr((VERSION, operation, call.unmarked()))
+    with set_xla_metadata(pace_call=hashlib.sha256(identity.encode()).hexdigest()):
+        return partitioned(*operands)
