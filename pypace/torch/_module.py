@@ -196,7 +196,8 @@ class PwPA(torch.nn.Module):
             return
         with unwatched():
             rows = modes.movedim(axis, -1).reshape(-1, modes.shape[axis]).cpu()
-            others = {_describe(*_decode(row)) for row in rows} - {self._settings}
+            others = {_describe(*_decode(row)) for row in rows}
+        others.discard(_describe(self._dtype, self._modes))
         if others:
             raise ValueError(
                 f"this PwPA has {self._settings or 'the default modes'}, but was given a state "
