@@ -81,6 +81,7 @@ def run(
     """Makes a call, whose last argument is the context, and records it if it can be replayed."""
     arguments = (*arguments, site.context)
     check(function(*arguments))
+    site.hand_back()
     source.release(site)
     given = [id(array) for array in arrays if array is not None]
     read_in_place = given == [id(owner) for _, _, owner in site.structs]

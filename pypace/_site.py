@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,6 @@ _TABLE_ARRAYS = ("coeffs", "partition_points", "origins")
 class Site:
     """One call's x, and the other arrays that join it. They stay borrowed while this lives."""
 
-    __slots__ = ("array", "context", "device", "held", "library", "stream", "structs", "view")
-
     def __init__(self, x: Any, flags: int = 0, name: str = "x") -> None:
         self.library: Library = library_of(x)
         self.array = self.library.adopt(x, name)
@@ -34,6 +33,7 @@ class Site:
             flags |= lib.PACE_TRUST_POINTERS
         self.context = new_context(self.device, self.stream, flags)
         self.held: list[object] = []
+        self._other_streams: list[int] = []
         self.structs: list[tuple[Any, object, object]] = []
         """Each `pace_array*`, with the numbers and the array that it points to."""
 
@@ -53,7 +53,20 @@ class Site:
         self.held.append(view)
         if not library.trusted:
             self.context.flags &= ~lib.PACE_TRUST_POINTERS
+        if not ordered and library.tells_its_stream and view.device == self.device:
+            self._wait_for(library.current_stream(self.device))
         return view
+
+    def _wait_for(self, stream: int) -> None:
+        if stream != self.stream and stream not in self._other_streams:
+            with contextlib.suppress(CaptureError):  # a graph is ordered by whoever launches it
+                check(lib.pace_wait_for_stream(self.context, stream))
+                self._other_streams.append(stream)
+
+    def hand_back(self) -> None:
+        """Once the work is queued: other libraries wait for it, before they reuse what it needs."""
+        for stream in self._other_streams:
+            check(lib.pace_wait_for_stream(new_context(self.device, stream), self.stream))
 
     def read(self, value: Any, name: str, *, host_allowed: bool = False) -> View:
         """An input, which must be on x's device."""

@@ -268,6 +268,10 @@ PACE_API pace_status pace_upload(void* destination, const void* source, size_t b
 /* Waits for the context's stream, or for all work on its device if `whole_device` is not 0. */
 PACE_API pace_status pace_synchronize(const pace_context* context, int32_t whole_device);
 
+/* Makes the context's stream wait for the work that is now queued on another stream of its device.
+ * The host does not wait. It gives PACE_ERROR_CAPTURE while either stream is being captured. */
+PACE_API pace_status pace_wait_for_stream(const pace_context* context, void* stream);
+
 /* Sets *capturing to 1 if the context's stream is being captured in a graph, else to 0. */
 PACE_API pace_status pace_is_capturing(const pace_context* context, int32_t* capturing);
 

@@ -66,6 +66,13 @@ pace_status pace_synchronize(const pace_context* given, int32_t whole_device) {
   });
 }
 
+pace_status pace_wait_for_stream(const pace_context* given, void* stream) {
+  return guarded([&] {
+    const pace_context context = checked_gpu_context(given);
+    gpu_backend().wait_for_stream(context, stream);
+  });
+}
+
 pace_status pace_is_capturing(const pace_context* given, int32_t* capturing) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);

@@ -53,6 +53,7 @@ class GpuBackend : public Backend {
   virtual void upload(void* destination, const void* source, size_t bytes,
                       const pace_context& context) const = 0;
   virtual void synchronize(const pace_context& context, bool whole_device) const = 0;
+  virtual void wait_for_stream(const pace_context& context, void* stream) const = 0;
   virtual bool is_capturing(const pace_context& context) const = 0;
 
  protected:

@@ -51,13 +51,19 @@ class Library(abc.ABC):
     frees_in_stream_order: ClassVar[bool] = True
     """Whether memory may be dropped while work on the stream that it was allocated on is queued."""
 
+    tells_its_stream: ClassVar[bool] = True
+    """Whether `current_stream` is where the library's own work goes."""
+
     def adopt(self, value: Any, name: str) -> Any:
         """`value` as an array that `view` can read. `name` is for error messages."""
         return value
 
     @abc.abstractmethod
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
-        """The array's memory. With `stream`, that stream waits for the array's pending work."""
+        """The array's memory. A library that `tells_its_stream` ignores `stream`.
+
+        Any other makes that stream wait for the array's pending work.
+        """
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:

@@ -11,7 +11,6 @@ from cupy.cuda import get_current_stream
 from cupy.cuda.runtime import getDevice
 
 from pypace._arrays.base import Library, Stream, View
-from pypace._arrays.dlpack import order_before
 from pypace._arrays.numpy import dtype_name, named_dtype
 
 
@@ -40,9 +39,6 @@ class CuPy(Library):
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         memory = array.data
-        if stream is not None and stream != self.current_stream(memory.device_id):
-            with array.device:
-                order_before(array, memory.device_id, stream)
         dtype = dtype_name(array.dtype)
         return View(memory.ptr, dtype, array.shape, array.strides, memory.device_id, True, array)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.numpy import named_dtype
-from pypace._binding import CPU, check, ffi, lib, new_context
+from pypace._binding import CPU, ffi
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
@@ -39,14 +39,6 @@ def _export(array: Any, **options: Any) -> Any:
         return array.__dlpack__(max_version=(1, 0), **options)
     except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
         return array.__dlpack__(**options)
-
-
-def order_before(array: Any, device: int, stream: int) -> None:
-    """Has the array's library make `stream` wait for its work; a capture cannot, and need not."""
-    capturing = ffi.new("int32_t*")
-    check(lib.pace_is_capturing(new_context(device, stream), capturing))
-    if not capturing[0]:
-        _export(array, stream=stream or _LEGACY_DEFAULT_STREAM)
 
 
 def _device(kind: int, ordinal: int, name: str) -> int:
@@ -100,7 +92,7 @@ class _OnHost:
 
 class DLPack(Library):
     name = "dlpack"
-    trusted = frees_in_stream_order = False
+    trusted = frees_in_stream_order = tells_its_stream = False
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         options = {}

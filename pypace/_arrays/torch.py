@@ -10,7 +10,6 @@ import torch
 from torch.autograd import forward_ad
 
 from pypace._arrays.base import Library, Stream, View
-from pypace._arrays.dlpack import order_before
 from pypace._binding import CPU
 from pypace._dtypes import CODES
 
@@ -63,9 +62,6 @@ class Torch(Library):
         if array.is_neg():
             raise ValueError(f"{name} is a lazily negated view: call .resolve_neg() on it")
         device = array.get_device()
-        if stream is not None and device != CPU and stream != _current_stream(device):
-            with torch.cuda.device(device):
-                order_before(array.detach(), device, stream)
         size = array.element_size()
         strides = tuple([stride * size for stride in array.stride()])
         writable = self.is_writable(array)

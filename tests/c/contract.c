@@ -108,6 +108,7 @@ static void test_null_pointers(void) {
   CHECK_REFUSED(0, pace_cuda_device_name(0, NULL, 10));
   CHECK_REFUSED(0, pace_upload(ys, xs, sizeof xs, NULL));
   CHECK_REFUSED(0, pace_synchronize(NULL, 0));
+  CHECK_REFUSED(0, pace_wait_for_stream(NULL, NULL));
   CHECK_REFUSED(0, pace_is_capturing(&context, NULL));
 }
 

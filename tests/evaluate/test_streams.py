@@ -135,6 +135,32 @@ def test_a_table_dropped_while_its_kernel_is_queued(gpu_library, rng):
     job.check(y)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("names", [("cupy", "torch-cuda"), ("torch-cuda", "cupy")], ids="+".join)
+def test_another_librarys_stream_is_ordered_before_and_after(rng, names):
+    ours, other = map(libraries.get, names)
+    job, (stream, _), (other_stream, _) = Job(ours, rng), ours.new_stream(), other.new_stream()
+    real, points = map(other.array, job.table)
+    zeros, coeffs = (other.array(np.zeros_like(job.table[0])) for _ in range(2))
+    other.stall(1), other.synchronize()
+    with ours.use(stream), other.use(other_stream):
+        for cycles in (1, STALL_CYCLES):  # the first round loads kernels and fills the pool
+            other.stall(2 * cycles)
+            other.assign(coeffs, real)
+            y = pypace.pwpa(job.source, coeffs, points)
+            job.write_x_late(cycles)
+            late = pypace.pwpa(job.x, coeffs, points)
+            other.assign(coeffs, zeros)
+            job.check(y), job.check(late)
+
+
+@pytest.mark.gpu
+def test_cupys_per_thread_stream_with_a_pytorch_table():
+    ours, other = libraries.get("cupy"), libraries.get("torch-cuda")
+    with ours.cupy.cuda.Stream.ptds:
+        assert pypace.pwpa(ours.array(np.ones(1)), *map(other.array, STEPS)).tolist() == [20]
+
+
 def test_a_host_table_may_change_once_the_call_returns(gpu_library, rng):
     job = Job(gpu_library, rng)
     job.write_x_late()

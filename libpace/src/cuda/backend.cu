@@ -206,6 +206,21 @@ class Cuda final : public GpuBackend {
           "waiting for the GPU");
   }
 
+  void wait_for_stream(const pace_context& context, void* stream) const override {
+    const Launcher launcher(context);
+    pace_context other = context;
+    other.stream = stream;
+    if (launcher.is_capturing() || is_capturing(other)) {
+      fail(PACE_ERROR_CAPTURE, "streams cannot be ordered while a CUDA graph is being captured");
+    }
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+    cudaError_t result = cudaEventRecord(event, cudaStream_t(stream));
+    if (!result) result = cudaStreamWaitEvent(launcher.stream(), event);
+    cudaEventDestroy(event);
+    check(result, "ordering two streams");
+  }
+
   bool is_capturing(const pace_context& context) const override {
     return Launcher(context).is_capturing();
   }
