@@ -4,6 +4,7 @@ import functools
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -103,12 +104,16 @@ def test_whole_graphs_run_uncompiled_in_this_thread_only():
         return graph
 
     model = Calls(torch.compile(lambda x: F.gelu(x), backend=backend, fullgraph=True))
-    thread = threading.Thread(target=model, args=[data()])
-    with approximate(model, **COARSE):
-        assert_equal(model(data()), pypace.fit("gelu", **COARSE)(data()))
-        thread.start()
-        thread.join()
-    assert compiled == [thread]
+    block = approximate(model, **COARSE)
+    # The main thread compiles: PyTorch 2.11 can crash once a thread that has compiled is gone.
+    with ThreadPoolExecutor(1) as other:
+        other.submit(block.__enter__).result()
+        inside = other.submit(model, data()).result()
+        beside = model(data())
+        other.submit(block.__exit__, None, None, None).result()
+    assert_equal(inside, pypace.fit("gelu", **COARSE)(data()))
+    assert_equal(beside, F.gelu(data()))
+    assert compiled == [threading.main_thread()]
     assert_equal(model(data()), F.gelu(data()))
     torch.compiler.reset()
 
