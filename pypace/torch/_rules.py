@@ -117,7 +117,8 @@ def _softplus(call: Call, input: Tensor, beta: float = 1.0, threshold: float = 2
 
 
 def _log_sigmoid(call: Call, input: Tensor) -> Tensor:
-    return -call.table("softplus", -input).contiguous()
+    result = -call.table("softplus", -input)
+    return result if input.is_cuda else result.contiguous()  # as PyTorch's kernels lay it out
 
 
 def _glu(call: Call, input: Tensor, dim: int = -1) -> Tensor:
