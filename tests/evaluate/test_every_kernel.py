@@ -22,7 +22,10 @@ each_pair = pytest.mark.parametrize(("x_dtype", "table_dtype"), DTYPE_PAIRS)
 
 @pytest.fixture
 def gpu():
-    return libraries.get("cupy")
+    """CuPy without its pool, whose slack would hide an access out of bounds."""
+    library = libraries.get("cupy")
+    with library.without_pool():
+        yield library
 
 
 @each_pair
