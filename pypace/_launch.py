@@ -67,7 +67,7 @@ def evaluate(
     table = source.bind(site, site.view.dtype)
     table.derivative = order
     result, result_struct = site.result(out)
-    if site.library.frees_in_stream_order:
+    if not site.library.is_foreign:
         _reserve_workspace(site, table, lib.PACE_EVALUATE)
     run(source, key, site, (x, gate, result), lib.pace_evaluate, table, *inputs, result_struct)
 

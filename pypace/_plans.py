@@ -91,7 +91,7 @@ class _DeviceCopy:
 
     def pointer_for(self, site: Site) -> int:
         at_home = site.stream == self._home_stream != _PER_THREAD_STREAM
-        if not (at_home and site.library.frees_in_stream_order):
+        if site.library.is_foreign or not at_home:
             self._safe_to_free = False
         return self._view.pointer
 

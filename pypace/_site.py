@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pypace import _in_flight
 from pypace._arrays import Library, View, library_of
 from pypace._arrays.numpy import as_bits
 from pypace._binding import CPU, CaptureError, check, device_name, ffi, lib, new_context
@@ -29,11 +30,13 @@ class Site:
         require_supported(self.view.dtype, name)
         self.device = self.view.device
         self.stream = 0 if self.device == CPU else self.library.current_stream(self.device)
-        if self.library.trusted:
+        if not self.library.is_foreign:
             flags |= lib.PACE_TRUST_POINTERS
         self.context = new_context(self.device, self.stream, flags)
         self.held: list[object] = []
         self._other_streams: list[int] = []
+        self._guests: list[object] = []
+        """Foreign arrays and their exports, on the GPU of an x that is not foreign."""
         self.structs: list[tuple[Any, object, object]] = []
         """Each `pace_array*`, with the numbers and the array that it points to."""
 
@@ -51,10 +54,13 @@ class Site:
         ordered = library is self.library or self.device == CPU
         view = library.view(array, name, None if ordered else self.stream)
         self.held.append(view)
-        if not library.trusted:
+        if library.is_foreign:
             self.context.flags &= ~lib.PACE_TRUST_POINTERS
-        if not ordered and library.tells_its_stream and view.device == self.device:
-            self._wait_for(library.current_stream(self.device))
+        if not ordered and view.device == self.device:
+            if not library.is_foreign:
+                self._wait_for(library.current_stream(self.device))
+            elif not self.library.is_foreign:
+                self._guests += array, view
         return view
 
     def _wait_for(self, stream: int) -> None:
@@ -64,9 +70,16 @@ class Site:
                 self._other_streams.append(stream)
 
     def hand_back(self) -> None:
-        """Once the work is queued: other libraries wait for it, before they reuse what it needs."""
+        """Once the work is queued: keeps other libraries from reusing what it needs."""
         for stream in self._other_streams:
             check(lib.pace_wait_for_stream(new_context(self.device, stream), self.stream))
+        if self._guests and not self._is_capturing():  # a graph's arrays are the caller's to keep
+            _in_flight.keep(self._guests, until=self.library.mark_stream(self.array))
+
+    def _is_capturing(self) -> bool:
+        capturing = ffi.new("int32_t*")
+        check(lib.pace_is_capturing(self.context, capturing))
+        return bool(capturing[0])
 
     def read(self, value: Any, name: str, *, host_allowed: bool = False) -> View:
         """An input, which must be on x's device."""

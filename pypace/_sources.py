@@ -149,7 +149,7 @@ class Arrays(Source):
         )
 
     def release(self, site: Site) -> None:
-        if self.uploaded and not site.library.frees_in_stream_order:
+        if self.uploaded and site.library.is_foreign:
             check(lib.pace_synchronize(site.context, 0))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
@@ -45,14 +45,12 @@ class Library(abc.ABC):
 
     name: ClassVar[str]
 
-    trusted: ClassVar[bool] = True
-    """Whether its arrays are surely on the device that they claim, so libpace need not ask."""
+    is_foreign: ClassVar[bool] = False
+    """Whether it is known through DLPack alone.
 
-    frees_in_stream_order: ClassVar[bool] = True
-    """Whether memory may be dropped while work on the stream that it was allocated on is queued."""
-
-    tells_its_stream: ClassVar[bool] = True
-    """Whether `current_stream` is where the library's own work goes."""
+    Its arrays may then not be on the device that they claim, its own work need not go to
+    `current_stream`, and it may reuse an array's memory while work on that is queued.
+    """
 
     def adopt(self, value: Any, name: str) -> Any:
         """`value` as an array that `view` can read. `name` is for error messages."""
@@ -60,10 +58,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
-        """The array's memory. A library that `tells_its_stream` ignores `stream`.
-
-        Any other makes that stream wait for the array's pending work.
-        """
+        """The array's memory. A foreign library makes `stream` wait for its pending work."""
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
@@ -88,6 +83,10 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def use_stream(self, stream: Stream, like: Any) -> AbstractContextManager[object]:
         """Makes a stream current on the device of `like`, if that is a GPU."""
+
+    def mark_stream(self, like: Any) -> Callable[[], bool]:
+        """A test of whether the current stream of a GPU array has finished what is now queued."""
+        raise NotImplementedError
 
     def written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` was changed behind its back."""

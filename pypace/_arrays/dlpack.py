@@ -92,7 +92,7 @@ class _OnHost:
 
 class DLPack(Library):
     name = "dlpack"
-    trusted = frees_in_stream_order = tells_its_stream = False
+    is_foreign = True
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         options = {}

@@ -25,7 +25,8 @@ class Jax(DLPack):
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         if len(self.adopt(array, name).devices()) == 1:
-            return super().view(array, name, stream)._replace(writable=False)
+            # The array keeps its memory alive. A capsule that is held would forbid donating it.
+            return super().view(array, name, stream)._replace(writable=False, owner=array)
         # DLPack cannot export several devices' memory, and a copy gathered on a GPU could be freed
         # before the kernel has read it.
         return NUMPY.view(np.asarray(array), name)._replace(writable=False)

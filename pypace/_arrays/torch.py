@@ -87,6 +87,9 @@ class Torch(Library):
             return torch.cuda.stream(torch.cuda.default_stream(like.device))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, like.device))  # type: ignore[no-untyped-call]
 
+    def mark_stream(self, like: Any) -> Callable[[], bool]:
+        return torch.cuda.current_stream(like.device).record_event().query  # type: ignore[no-any-return]
+
     def written(self, array: Any) -> None:
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)

@@ -15,6 +15,7 @@ import oracle
 import pypace
 from calls import LARGE, MEDIUM, SMALL, STEPS, each_way, evaluator, main_ways
 from helpers import assert_same_bits, random_table, random_values
+from producers import CUDA, Foreign, Handmade
 
 STALL_CYCLES = 60_000_000
 
@@ -152,6 +153,43 @@ def test_another_librarys_stream_is_ordered_before_and_after(rng, names):
             late = pypace.pwpa(job.x, coeffs, points)
             other.assign(coeffs, zeros)
             job.check(y), job.check(late)
+
+
+@pytest.mark.parametrize("producer", ["foreign", "jax"])
+def test_a_dlpack_table_dropped_while_its_kernel_is_queued(gpu_library, rng, producer):
+    if producer == "jax":
+        jax = pytest.importorskip("jax")
+        if jax.default_backend() != "gpu":
+            pytest.skip("this JAX has no CUDA plugin")
+
+    def export(values):
+        if producer == "jax":
+            return jax.device_put(values).block_until_ready()
+        return Foreign(gpu_library.array(values))
+
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    for cycles in (1, 10 * STALL_CYCLES):  # the first round loads kernels and fills the pool
+        gpu_library.synchronize()
+        table = list(map(export, job.table))
+        with gpu_library.use(stream):
+            job.write_x_late(cycles)
+            y = pypace.pwpa(job.x, *table)
+        del table
+        successors = [export(np.zeros_like(part)) for part in job.table * 4]
+        job.check(y)
+        del y, successors
+
+
+def test_a_graph_of_pwpa_takes_a_dlpack_table(gpu_library, rng):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    cupy = libraries.get("cupy")
+    table = [Handmade(cupy.array(part), part.shape, device=CUDA) for part in job.table]
+    pypace.pwpa(job.x, *table)
+    with gpu_library.capture(stream) as replay:
+        pypace.pwpa(job.source, *table, out=job.x)
+    replay()
+    job.check(job.x)
+    job.check(pypace.pwpa(job.source, *table))
 
 
 @pytest.mark.gpu

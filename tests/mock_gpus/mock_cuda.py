@@ -95,6 +95,11 @@ class Stream:
     def is_capturing(self):
         return False
 
+    def record(self):
+        event = SimpleNamespace(done=False)
+        gpus[current.device].queues[self.ptr].append(lambda: setattr(event, "done", True))
+        return event
+
 
 Stream.null = Stream(0)
 current = _Current()
@@ -187,6 +192,9 @@ class Libpace:
         return self._queue(
             context, [destination], lambda: ctypes.memmove(destination, staged, size)
         )
+
+    def pace_is_capturing(self, context, capturing):
+        capturing[0] = 0
 
     def pace_synchronize(self, context, whole_device):
         gpus[context.device].device_waits += whole_device

@@ -1,4 +1,4 @@
-"""What pypace must survive on the mock GPUs: scenarios.py NAME."""
+"""What pypace must survive on the mock GPUs: in tests/, python -m mock_gpus.scenarios NAME."""
 
 import itertools
 import sys
@@ -6,10 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from mock_cuda import Device, OutOfMemoryError, Stream, asarray, current, get_current_stream, gpus
+
+from mock_gpus.mock_cuda import (
+    Device,
+    OutOfMemoryError,
+    Stream,
+    asarray,
+    current,
+    get_current_stream,
+    gpus,
+)
 
 # isort: split
 import pypace
+from producers import CUDA, Handmade
 
 COUNTS = 8, 2**17 + 3
 
@@ -76,6 +86,24 @@ def tables_dropped_in_flight():
     assert all((y.get() == value).all() for y, value in results)
 
 
+def foreign_arrays_dropped_in_flight():
+    def foreign(values):
+        return Handmade(asarray(values), values.shape, device=CUDA)
+
+    x, stream, table, results = ones(), Stream(), pypace.Table(*constant(1)), []
+    for value in range(20):
+        y = pypace.pwpa(x, *map(foreign, constant(value)), stream=stream.ptr)
+        gated = table(x, gate=foreign(np.full(8, value, "float32")), stream=stream.ptr)
+        results += [(y, value), (gated, value)]
+    assert gpus[0].queues[stream.ptr], "the host waited"
+    assert all((y.get() == value).all() for y, value in results)
+
+    blocks = len(gpus[0].blocks)
+    for value in range(100):
+        assert (pypace.pwpa(x, *map(foreign, constant(value))).get() == value).all()
+    assert len(gpus[0].blocks) < blocks + 5
+
+
 def a_stream_chosen_with_use_stays_current():
     x, chosen, given = ones(), Stream(), Stream()
     chosen.use()
@@ -93,6 +121,16 @@ def dropped_tables_leak_nothing_and_seldom_stop_the_device():
         table(x, stream=stream.ptr)
     assert sum(block.size for block in gpus[0].blocks) < 2**25 + 2**23
     assert gpus[0].device_waits < 5
+
+
+def tiny_dropped_tables_do_not_pile_up():
+    x, stream = ones(), Stream()
+    pypace._plans._MOST_RETIRED_BYTES = 2**16
+    for value in range(200):
+        table = pypace.Table(*constant(value))
+        table(x)
+        table(x, stream=stream.ptr)
+    assert len(gpus[0].blocks) < 25
 
 
 def out_of_memory_at_every_allocation():

@@ -17,14 +17,16 @@ HERE = Path(__file__).parent
         "one_table_on_both_gpus",
         "arrays_on_different_gpus",
         "tables_dropped_in_flight",
+        "foreign_arrays_dropped_in_flight",
         "a_stream_chosen_with_use_stays_current",
         "dropped_tables_leak_nothing_and_seldom_stop_the_device",
+        "tiny_dropped_tables_do_not_pile_up",
         "out_of_memory_at_every_allocation",
         "threads_on_their_own_streams_and_gpus",
     ],
 )
 def test_pypace(scenario):
-    assert run_python(HERE / "scenarios.py", scenario) == "survived\n"
+    assert run_python("-m", "mock_gpus.scenarios", scenario, cwd=HERE.parent) == "survived\n"
 
 
 def test_libpace_launches_on_the_calls_gpu_and_restores_the_current_one(tmp_path):
