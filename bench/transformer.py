@@ -60,16 +60,18 @@ def model(bench: Bench) -> None:
 
     from pypace.torch import approximate
 
-    settings: dict[str, Any] = {"use_cache": False, "attn_implementation": "eager"}
-    if bench.options.dry_run:
-        settings |= {"n_layer": 1, "n_embd": 24}
-    config = transformers.GPT2Config(**settings)
-    with torch.device(bench.device):
-        gpt2 = transformers.GPT2LMHeadModel(config).eval()
-        tokens = torch.randint(config.vocab_size, (1, 8) if bench.options.dry_run else (8, 1024))
-    for dtype in bench.dtypes("float32", "bfloat16"):
-        forward = partial(gpt2.to(getattr(torch, dtype)), tokens)
-        with torch.no_grad(), bench.guard(dtype):
-            row = bench.row(f"{dtype} GPT-2, 8 x 1024 tokens", "exact", bench.fastest(forward))
-            with approximate(gpt2, pieces=16, degree=2):
-                row.add("approximate", bench.fastest(forward), 1.15)
+    settings: dict[str, Any] = {"n_layer": 1, "n_embd": 24} if bench.options.dry_run else {}
+    for attention, target in (("eager", 1.15), ("sdpa", None)):
+        settings["attn_implementation"] = attention
+        config = transformers.GPT2Config(use_cache=False, **settings)
+        with torch.device(bench.device):
+            gpt2 = transformers.GPT2LMHeadModel(config).eval()
+            shape = (1, 8) if bench.options.dry_run else (8, 1024)
+            tokens = torch.randint(config.vocab_size, shape)
+        for dtype in bench.dtypes("float32", "bfloat16"):
+            forward = partial(gpt2.to(getattr(torch, dtype)), tokens)
+            case = f"{dtype} GPT-2, {attention}, 8 x 1024 tokens"
+            with torch.no_grad(), bench.guard(case):
+                row = bench.row(case, "exact", bench.fastest(forward))
+                with approximate(gpt2, pieces=16, degree=2):
+                    row.add("approximate", bench.fastest(forward), target)

@@ -125,18 +125,24 @@ class _Mode(TorchFunctionMode):
         amounts_to = reduced(function.name, args, kwargs)
         if amounts_to is None or self.is_dormant():
             return None
-        caller = _stack.caller(sys._getframe(), self.setup.names, self.last) or self.around
+        caller = _stack.caller(sys._getframe(1), self.setup.names, self.last) or self.around
         if caller is None:
             return None
         name, args, kwargs = amounts_to
+        # Outer blocks would take a rule's own steps for the model's, and approximate them again.
+        outer = _active_modes()
         try:
-            with _outer_blocks_paused():
-                call = Call(self.setup.tables, func)
-                return self._replace(call, name, function, caller, args, kwargs)
+            for mode in outer:
+                mode.is_paused = True
+            call = Call(self.setup.tables, func)
+            return self._replace(call, name, function, caller, args, kwargs)
         except Exact as reason:
             if self.report is not None:
                 self.report.add_exact(name, str(reason))
             return None
+        finally:
+            for mode in outer:
+                mode.is_paused = False
 
     def _replace(
         self,
@@ -214,19 +220,6 @@ def _active_modes() -> list[_Mode]:
     """Those of this thread that will see the next call. A mode is off the stack while it works."""
     modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     return [m for m in modes if isinstance(m, _Mode) and not (m.is_paused or m.is_dormant())]
-
-
-@contextlib.contextmanager
-def _outer_blocks_paused() -> Iterator[None]:
-    """They would take a rule's own steps for the model's, and approximate them again."""
-    outer = _active_modes()
-    for mode in outer:
-        mode.is_paused = True
-    try:
-        yield
-    finally:
-        for mode in outer:
-            mode.is_paused = False
 
 
 def _is_approximated(module: torch.nn.Module) -> bool:

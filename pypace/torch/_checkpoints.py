@@ -18,6 +18,11 @@ import torch.utils.checkpoint
 from pypace.torch import _stack
 
 _CHECKPOINT_FILE = torch.utils.checkpoint.noop_context_fn.__code__.co_filename
+_MODULE_FILE = torch.nn.Module.register_forward_hook.__code__.co_filename
+_HOOKED_CALL = (  # newer PyTorch runs a module's hooks in a function of their own
+    "inner" if "inner" in torch.nn.Module._call_impl.__code__.co_varnames else "_call_impl"
+)
+_FRAME_NAMES = {"forward", "checkpoint", _HOOKED_CALL}
 
 Resume = Callable[[FrameType, _stack.Caller | None], contextlib.AbstractContextManager[None]]
 """Enters a block again, given the frame that does so and the module that was around it."""
@@ -40,14 +45,16 @@ class _Rerun:
 def extend(names: Mapping[int, str], last: FrameType | None, resume: Resume, serial: int) -> None:
     """Has whatever will repeat this call resume its block. Inner blocks have greater serials."""
     for frame in _stack.frames(sys._getframe(1), last):
-        for rerun in _reruns(frame):
-            if serial not in rerun.blocks:
-                rerun.blocks[serial] = resume, _stack.caller(frame, names, last)
+        if frame.f_code.co_name in _FRAME_NAMES:
+            for rerun in _reruns(frame):
+                if serial not in rerun.blocks:
+                    rerun.blocks[serial] = resume, _stack.caller(frame, names, last)
 
 
 def _reruns(frame: FrameType) -> Iterator[_Rerun]:
-    code = frame.f_code
-    if code.co_name == "forward":
+    """Reading a frame's locals is slow, so a plain module's frames are told by their code."""
+    code, outer = frame.f_code, frame.f_back
+    if code.co_name == "forward" and outer is not None and outer.f_code.co_name != "_call_impl":
         # Reentrant checkpoints, other libraries' and reversible layers are all such functions.
         node = _stack.first_argument(frame)
         if isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -55,10 +62,10 @@ def _reruns(frame: FrameType) -> Iterator[_Rerun]:
     elif code.co_name == "checkpoint" and code.co_filename == _CHECKPOINT_FILE:
         if not frame.f_locals.get("use_reentrant"):
             yield _recomputation(frame.f_locals.get("gen"))
-    elif code.co_name == "_call_impl":
+    elif code.co_name == _HOOKED_CALL and code.co_filename == _MODULE_FILE:
         # The composable checkpoint works through hooks, so it has no frame of its own.
         contract = sys.modules.get("torch.distributed._composable.contract")
-        states = vars(_stack.first_argument(frame)).get(contract.STATE_KEY, {}) if contract else {}
+        states = vars(frame.f_locals["self"]).get(contract.STATE_KEY, {}) if contract else {}
         for state in states.values():
             if generator := getattr(state, "_ac_generator", None):
                 yield _recomputation(generator)
