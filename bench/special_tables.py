@@ -4,7 +4,7 @@
 them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from scipy import special
 
 import pypace
+from bench.fitting import print_table
 
 TOLERANCE = 1e-6
 
@@ -32,9 +33,7 @@ def special_tables() -> dict[str, pypace.Table]:
     }
 
 
-def main() -> None:
-    print("| Function | Domain | Pieces | Degree | Table's error | torch.special's |")
-    print("|---|---|---|---|---|---|")
+def rows() -> Iterable[list[object]]:
     for name, table in special_tables().items():
         f, (low, high) = FUNCTIONS[name]
         x = torch.linspace(low, high, 2_000_001)
@@ -43,9 +42,9 @@ def main() -> None:
             np.abs(function(x).numpy() - true).max()
             for function in (table, getattr(torch.special, name))
         )
-        cells = name, f"[{low:g}, {high:g}]", table.pieces, table.degree, f"{ours:.1e}"
-        print("|", " | ".join(map(str, cells)), f"| {theirs:.1e} |")
+        domain = f"[{low:g}, {high:g}]"
+        yield [name, domain, table.pieces, table.degree, f"{ours:.1e}", f"{theirs:.1e}"]
 
 
 if __name__ == "__main__":
-    main()
+    print_table("Function | Domain | Pieces | Degree | Table's error | torch.special's", rows())

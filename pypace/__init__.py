@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pypace._binding import VERSION as _VERSION
 from pypace._binding import build_info, get_include, get_library_dir
-from pypace._binding import lib as _lib
-from pypace._binding import text as _text
 from pypace._evaluate import aos2soa, pwpa, pwpa_base, soa2aos
 from pypace._rows import layer_norm, rms_norm, softmax
 from pypace._table import Table
@@ -34,7 +33,7 @@ __all__ = [
     "softmax",
 ]
 
-__version__ = _text(_lib.pace_version())
+__version__ = _VERSION
 
 _pwpa = pwpa_base  # torchPACE's name
 

@@ -36,6 +36,9 @@ def text(pointer: Any) -> str:
     return str(ffi.string(pointer).decode())
 
 
+VERSION = text(lib.pace_version())
+
+
 def check(status: int) -> None:
     if status:
         raise _EXCEPTIONS.get(status, RuntimeError)(text(lib.pace_last_error()))
@@ -77,7 +80,7 @@ def build_info() -> BuildInfo:
         devices.append(text(name))
     architectures = tuple(text(lib.pace_cuda_architectures()).split())
     backends = ("cpu", "cuda") if architectures else ("cpu",)
-    return BuildInfo(text(lib.pace_version()), backends, architectures, tuple(devices), reason)
+    return BuildInfo(VERSION, backends, architectures, tuple(devices), reason)
 
 
 def get_include() -> str:

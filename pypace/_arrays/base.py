@@ -68,9 +68,13 @@ class Library(abc.ABC):
         """A uint8 array that is dropped as soon as the work that uses it is queued."""
         return self.empty((size,), "uint8", like)
 
-    @abc.abstractmethod
     def empty_like(self, array: Any, view: View) -> Any:
-        """A result for `array`, with its dimensions in the same order in memory."""
+        """A result for `array`. A library that needs the view for that has no `new_result`."""
+        return self.new_result(array)
+
+    def new_result(self, x: Any) -> Any:
+        """An array like x, with its dimensions in the same order in memory."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def to_host(self, array: Any) -> Any:
@@ -121,7 +125,3 @@ class Library(abc.ABC):
     def stream_key(self, x: Any) -> int:
         """The current stream of x's device."""
         return 0
-
-    def new_result(self, x: Any) -> Any:
-        """As `empty_like`."""
-        raise NotImplementedError

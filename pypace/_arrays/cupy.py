@@ -54,9 +54,6 @@ class CuPy(Library):
             memory = cupy.cuda.malloc_async(size) if get_current_stream().is_capturing() else None
             return cupy.ndarray((size,), "uint8", memory)
 
-    def empty_like(self, array: Any, view: View) -> Any:
-        return self.new_result(array)
-
     def to_host(self, array: Any) -> Any:
         return array.get()
 

@@ -97,9 +97,6 @@ class NumPy(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
         return np.empty(shape, named_dtype(dtype))
 
-    def empty_like(self, array: Any, view: View) -> Any:
-        return np.empty_like(array)
-
     def to_host(self, array: Any) -> Any:
         return array
 

@@ -71,9 +71,6 @@ class Torch(Library):
     def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
 
-    def empty_like(self, array: Any, view: View) -> Any:
-        return torch.empty_like(array, requires_grad=False)
-
     def to_host(self, array: Any) -> Any:
         return array.cpu()
 

@@ -12,14 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pypace._binding import CPU, build_info, check, ffi, lib, new_context, text
+from pypace._binding import CPU, VERSION, build_info, check, ffi, lib, new_context
 from pypace._dtypes import CODES, arithmetic_dtype
 from pypace._operators.jax.call import Call, Role
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 """JAX's names for them when it lowers, and when it registers."""
-
-VERSION = text(lib.pace_version())
 
 _ANY_COUNT = 2**40
 """The workspace for so many elements serves any number."""

@@ -20,8 +20,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.sharding import GSPMDSharding
 from jaxlib.xla_client import HloSharding, OpSharding
 
+from pypace._binding import VERSION
 from pypace._operators.jax.call import LIKE_X, Arrays, Call, Role
-from pypace._operators.jax.ffi import VERSION
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

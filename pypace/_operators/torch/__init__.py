@@ -89,14 +89,14 @@ def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
     return matrix.t().clone(memory_format=torch.contiguous_format)
 
 
-def as_autocast_would(x: torch.Tensor) -> torch.Tensor:
+def _as_autocast_would(x: torch.Tensor) -> torch.Tensor:
     """On a GPU, autocast runs PyTorch's own softmax and norms in float32."""
     is_narrow = x.dtype in (torch.float16, torch.bfloat16)
     return x.float() if is_narrow and x.is_cuda and torch.is_autocast_enabled() else x
 
 
 def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
-    x = as_autocast_would(x)
+    x = _as_autocast_would(x)
     if _is_plain_call([x]):
         return _launch.softmax(exp, reciprocal, x, axis)
     axis = row_axis(axis, x.ndim)
@@ -108,7 +108,7 @@ def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
 
 
 def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
-    x = as_autocast_would(x)
+    x = _as_autocast_would(x)
     if _is_plain_call([x, weight, bias]):
         return _launch.normalize(rsqrt, x, weight, bias, eps, centred)
     axis = row_axis(-1, x.ndim)

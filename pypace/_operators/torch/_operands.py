@@ -11,7 +11,7 @@ import torch
 
 from pypace._arrays import library_of
 from pypace._arrays.torch import dtype_name
-from pypace._binding import CPU, lib, text
+from pypace._binding import CPU, VERSION
 from pypace._dtypes import SIZES, arithmetic_dtype, require_supported
 from pypace._form import Form, Modes
 from pypace._operators.steps import softmax_cutoff, widened
@@ -20,7 +20,6 @@ from pypace._site import Site, host_values
 from pypace._sources import Arrays, PlanArray, Source
 
 _C: Any = torch._C
-_VERSION = text(lib.pace_version())
 
 
 class Operands(NamedTuple):
@@ -59,10 +58,10 @@ def read_settings(settings: str) -> Settings:
     modes = Modes(**given)
     form = None
     if "plan" in words:
-        if words["plan"] != _VERSION:
+        if words["plan"] != VERSION:
             raise ValueError(
                 f"this program holds a table prepared by pypace {words['plan']}, which "
-                f"{_VERSION} cannot read: export it again"
+                f"{VERSION} cannot read: export it again"
             )
         form = Form(int(words["pieces"]), int(words["degree"]), words["dtype"], modes)
     flags = (flag in words for flag in ("soa", "linear_scan", "traced"))
@@ -159,7 +158,7 @@ def _make_attribute(plans: Plans, name: str) -> Any:
     if what == "cutoff":
         return f" cutoff={softmax_cutoff(plans, *details)}"
     if what == "settings":
-        sizes = f"plan={_VERSION} pieces={form.pieces} degree={form.degree} dtype={form.dtype}"
+        sizes = f"plan={VERSION} pieces={form.pieces} degree={form.degree} dtype={form.dtype}"
         return f"{sizes} {describe_modes(form.modes)}".rstrip()
     if what not in ("plan", "widened"):
         raise AttributeError(name)
