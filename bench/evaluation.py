@@ -4,9 +4,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
-
 import pypace
+import torch
 from bench.harness import Bench, Row
 from bench.options import Shape
 from bench.peers import time_peers

@@ -1,9 +1,10 @@
 # mypy: ignore-errors
 """A binary search and Horner's rule in one Triton kernel."""
 
-import torch
 import triton
 import triton.language as tl
+
+import torch
 
 BLOCK = 1024
 

@@ -1,8 +1,7 @@
 """Trains a small network whose activation starts as GELU and is learned with the weights."""
 
-import torch
-
 import pypace
+import torch
 from pypace.torch import PwPA
 
 

@@ -1,8 +1,7 @@
 """Evaluates a piecewise polynomial with PyTorch, on the GPU if there is one."""
 
-import torch
-
 import pypace
+import torch
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -2,10 +2,10 @@ pace_include = include_directories('include')
 for_python = get_option('python')
 
 sources = files(
-  'src/api_evaluate.cpp',
-  'src/api_rows.cpp',
-  'src/api_system.cpp',
-  'src/api_table.cpp',
+  'src/api/evaluate.cpp',
+  'src/api/rows.cpp',
+  'src/api/system.cpp',
+  'src/api/table.cpp',
   'src/failure.cpp',
   'src/geometry.cpp',
   'src/overlap.cpp',

@@ -5,15 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pypace import _released  # noqa: F401
 from pypace._binding import VERSION as _VERSION
 from pypace._binding import build_info, get_include, get_library_dir
-from pypace._evaluate import aos2soa, pwpa, pwpa_base, soa2aos
-from pypace._rows import layer_norm, rms_norm, softmax
-from pypace._table import Table
+from pypace._functions import aos2soa, layer_norm, pwpa, pwpa_base, rms_norm, soa2aos, softmax
+from pypace._table import Table, load
 
 if TYPE_CHECKING:
     from pypace import hardware
-    from pypace._files import load
     from pypace.fitting import fit
 
 __all__ = [
@@ -38,7 +37,7 @@ __version__ = _VERSION
 _pwpa = pwpa_base  # torchPACE's name
 
 # Imported on first use, which keeps SciPy and the frameworks out of `import pypace`.
-_LAZY_FUNCTIONS = {"fit": "pypace.fitting", "load": "pypace._files"}
+_LAZY_FUNCTIONS = {"fit": "pypace.fitting"}
 _LAZY_MODULES = ("hardware", "torch")
 
 

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace import _plot, _polynomials, _splines
-from pypace._arguments import checked_count
-from pypace._compilers import not_compiled
-from pypace._definition import Definition, is_exact_in
-from pypace._dtypes import arithmetic_dtype
-from pypace._evaluate import call
-from pypace._operators import operators_for
-from pypace._plans import Plans
-from pypace._site import host_values
+from pypace._frameworks import call, operators_for
+from pypace._io import scipy
+from pypace._io.plot import Curve, plot
+from pypace._runtime.compilers import not_compiled
+from pypace._runtime.plans import Plans
+from pypace._runtime.site import host_values
+from pypace._spec import algebra
+from pypace._spec.arguments import checked_count
+from pypace._spec.definition import Definition, is_exact_in
+from pypace._spec.dtypes import arithmetic_dtype
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +46,7 @@ class Table:
     _plans: Plans
     _error: str | None
     _max_error: float | None
-    _curve: _plot.Curve | None
+    _curve: Curve | None
 
     @not_compiled
     def __init__(
@@ -66,7 +67,7 @@ class Table:
         definition: Definition,
         error: str | None = None,
         max_error: float | None = None,
-        curve: _plot.Curve | None = None,
+        curve: Curve | None = None,
     ) -> Table:
         """The constructor for pypace's own modules, which can set every mode."""
         table = cls.__new__(cls)
@@ -118,9 +119,7 @@ class Table:
         array([6.])
         """
         order = checked_count(n, "n", 0)
-        return (
-            self.from_definition(_polynomials.derivative(self.definition, order)) if order else self
-        )
+        return self.from_definition(algebra.derivative(self.definition, order)) if order else self
 
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Arguments for `pwpa`: coeffs (P, D+1) in powers of x itself, and points (P+1,).
@@ -135,7 +134,7 @@ class Table:
         >>> Table([[1, 0, 0]], [2, 4], origins=[3]).to_pwpa()
         (array([[ 1., -6.,  9.]]), array([2., 4.]))
         """
-        return _polynomials.to_pwpa(self.definition, self._error, self._max_error)
+        return algebra.to_pwpa(self.definition, self._error, self._max_error)
 
     @classmethod
     def from_scipy(cls, spline: Any) -> Table:
@@ -147,7 +146,7 @@ class Table:
         >>> Table.from_scipy(CubicSpline([2, 3, 4, 5], [4, 9, 16, 25]))([3.5])
         array([12.25])
         """
-        return cls.from_definition(_splines.from_scipy(spline))
+        return cls.from_definition(scipy.from_scipy(spline))
 
     def to_scipy(self) -> Any:
         """The table as a `scipy.interpolate.PPoly`, for integrals and roots.
@@ -155,7 +154,7 @@ class Table:
         >>> float(Table([[2, 0]], [0, 3]).to_scipy().integrate(0, 3))
         9.0
         """
-        return _splines.to_scipy(self.definition)
+        return scipy.to_scipy(self.definition)
 
     def plot(self, f: Callable[[Any], Any] | None = None) -> Figure:
         """A matplotlib figure of the table, its points and, against `f`, its error.
@@ -164,15 +163,15 @@ class Table:
 
         >>> figure = Table([[1, 0]], [-1, 1]).plot(np.sin)  # doctest: +SKIP
         """
-        return _plot.plot(self.definition, repr(self), self._error == "rel", self._curve, f)
+        return plot(self.definition, repr(self), self._error == "rel", self._curve, f)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON that `pypace.load` reads to the bit. A failure keeps the old file.
 
         >>> Table([[1, 0]], [-1, 1]).save("line.json")  # doctest: +SKIP
         """
-        from pypace._atomic import write_atomically  # these would slow `import pypace`
-        from pypace._file_format import Contents, encode
+        from pypace._io.atomic import write_atomically  # these would slow `import pypace`
+        from pypace._io.table_file import Contents, encode
 
         write_atomically(path, encode(Contents(self.definition, self._error, self._max_error)))
 
@@ -239,3 +238,21 @@ class Table:
     def max_error(self) -> float | None:
         """The largest error measured: relative for "rel", else absolute. None unless fitted."""
         return self._max_error
+
+
+def load(path: str | os.PathLike[str]) -> Table:
+    """The table that `Table.save` wrote, exact to the bit.
+
+    Raises:
+        ValueError: The file is damaged, past a limit, or from a later version. The message says
+            which.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Table([[2, 1]], [0, 1]).save(path := os.path.join(folder, "line.json"))
+    ...     load(path)([0.5])
+    array([2.])
+    """
+    from pypace._io.table_file import read
+
+    return Table.from_definition(*read(path))

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
 from pypace._binding import ffi
-from pypace._dtypes import CODES
+from pypace._spec.dtypes import CODES
 
 
 class View(NamedTuple):

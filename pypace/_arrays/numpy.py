@@ -13,7 +13,7 @@ import numpy as np
 
 from pypace._arrays.base import Library, Stream, View
 from pypace._binding import CPU, ffi
-from pypace._dtypes import SIZES
+from pypace._spec.dtypes import SIZES
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

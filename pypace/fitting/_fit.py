@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pypace._arguments import checked_count, dtype_name
-from pypace._compilers import not_compiled
-from pypace._dtypes import require_supported
-from pypace._form import MAX_DEGREE, MAX_PIECES, require_within_limits
-from pypace._formats import FORMATS
-from pypace._subnormals import keeping_subnormals
+from pypace._runtime.compilers import not_compiled
+from pypace._spec.arguments import checked_count, dtype_name
+from pypace._spec.dtypes import require_supported
+from pypace._spec.floats import FORMATS
+from pypace._spec.form import MAX_DEGREE, MAX_PIECES, require_within_limits
+from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.fitting._fitter import Fitter
 from pypace.fitting._progress import Progress

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pypace._definition import Definition
-from pypace._dtypes import holder
-from pypace._formats import FORMATS, Format
-from pypace._plot import Curve, plot_inputs
+from pypace._io.plot import Curve, plot_inputs
+from pypace._spec.definition import Definition
+from pypace._spec.dtypes import holder
+from pypace._spec.floats import FORMATS, Format
 from pypace.fitting._continuous import Continuous
 from pypace.fitting._measure import Gauge
-from pypace.fitting._partition import optimal_points, uniform_points
 from pypace.fitting._problem import FINAL, SEARCH, Pieces, Problem
 from pypace.fitting._progress import Progress
 from pypace.fitting._rounding import local_form, plain_form, round_points
@@ -18,7 +17,8 @@ from pypace.fitting._survey import survey
 from pypace.fitting._target import Target
 from pypace.fitting._task import Task
 from pypace.fitting._types import Floats
-from pypace.fitting._unit import unit_definition
+from pypace.fitting.hardware import unit_definition
+from pypace.fitting.partition.choose import optimal_points, uniform_points
 
 _MAX_USEFUL_DEGREE = 40  # powers of x lose more to rounding beyond this than they gain
 _MAX_FINE_PIECES = 2048

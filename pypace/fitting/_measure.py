@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pypace._definition import Definition
-from pypace._evaluate import evaluate_in_dtype
-from pypace._formats import FORMATS
+from pypace._spec.definition import Definition, evaluate_in_dtype
+from pypace._spec.floats import FORMATS
 from pypace.fitting._target import Target
 from pypace.fitting._types import Floats
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypace._dtypes import holder
-from pypace._formats import FORMATS, Format
-from pypace._subnormals import LEAST_DOUBLE
+from pypace._spec.dtypes import holder
+from pypace._spec.floats import FORMATS, Format
+from pypace._spec.subnormals import LEAST_DOUBLE
 from pypace.fitting._problem import Pieces, Problem
 from pypace.fitting._types import EPSILON, Floats
 

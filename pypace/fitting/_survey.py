@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from pypace._subnormals import LEAST_DOUBLE
+from pypace._spec.subnormals import LEAST_DOUBLE
 from pypace.fitting._target import Target
 from pypace.fitting._types import EPSILON, Floats, Mask
 

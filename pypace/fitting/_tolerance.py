@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from pypace._form import MAX_COEFFS, MAX_PIECES
-from pypace._formats import Format
-from pypace.fitting._density import Density, map_density
+from pypace._spec.floats import Format
+from pypace._spec.form import MAX_COEFFS, MAX_PIECES
 from pypace.fitting._fitter import Fitted, Fitter
-from pypace.fitting._greedy import fewest_points
 from pypace.fitting._problem import Problem
+from pypace.fitting.partition.density import Density, map_density
+from pypace.fitting.partition.greedy import fewest_points
 
 # (degree, most pieces), quickest to evaluate first. Sixteen pieces fit a CPU's registers, and a
 # GPU fetches four float32 coefficients at a time.

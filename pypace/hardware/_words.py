@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace._arguments import checked_count, dtype_name, require_choice
-from pypace._definition import Definition
-from pypace._dtypes import from_bits, round_to, to_bits
-from pypace._form import require_within_limits
-from pypace._subnormals import keeping_subnormals
+from pypace._spec.arguments import checked_count, dtype_name, require_choice
+from pypace._spec.definition import Definition
+from pypace._spec.dtypes import from_bits, round_to, to_bits
+from pypace._spec.form import require_within_limits
+from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 
 if TYPE_CHECKING:

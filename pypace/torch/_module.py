@@ -7,19 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+import torch
 from pypace._arrays.torch import dtype_name
-from pypace._definition import Definition, is_exact_in
-from pypace._dtypes import CODES, arithmetic_dtype, round_to
-from pypace._form import ARITHMETICS, OUTSIDE, REDUCTIONS, Modes
-from pypace._operators.torch import _eager, _elementwise, evaluate_operands
-from pypace._operators.torch._operands import Operands, describe_modes, unwatched
-from pypace._operators.torch._operator import have_memory, is_watched
-from pypace._operators.torch._sharded import whole
-from pypace._sources import Arrays
+from pypace._frameworks.torch import eager, elementwise, evaluate_operands
+from pypace._frameworks.torch.operands import Operands, describe_modes, unwatched
+from pypace._frameworks.torch.operator import have_memory, is_watched
+from pypace._frameworks.torch.sharded import whole
+from pypace._runtime.sources import Arrays
+from pypace._spec.definition import Definition, is_exact_in
+from pypace._spec.dtypes import CODES, arithmetic_dtype, round_to
+from pypace._spec.form import ARITHMETICS, OUTSIDE, REDUCTIONS, Modes
 from pypace._table import Table
 
 # A state_dict holds only tensors, so the modes go as integers: these codes, then the two floats.
@@ -154,7 +154,7 @@ class PwPA(torch.nn.Module):
         if not is_watched():
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 coeffs, points, shifts = map(_unversioned, (coeffs, points, shifts))
-            y = _eager.evaluate(Arrays(coeffs, points, True, shifts, self._modes), x, gate)
+            y = eager.evaluate(Arrays(coeffs, points, True, shifts, self._modes), x, gate)
             if y is not None:
                 return y  # type: ignore[no-any-return]
         if not isinstance(x, torch.Tensor):
@@ -172,7 +172,7 @@ class PwPA(torch.nn.Module):
         if proxy.tracer.root is self:
             coeffs, shifts = self._for_arithmetic(self.coeffs, self.origins)
             table = coeffs, self.partition_points, shifts, self._settings
-            return _elementwise.evaluate.overload(x, gate, *table, 0)
+            return elementwise.evaluate.overload(x, gate, *table, 0)
         return proxy.tracer.create_proxy("call_function", _fx_call, (self, x, gate), {})
 
     def _refuse_rounded(self, *numbers: torch.Tensor) -> None:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from references import NAMED, assert_honest, dense_error
 from scipy import special
 
 import pypace
 from helpers import run_python
+from references import NAMED, assert_honest, dense_error
 
 # f, domain, and an error that 16 cubic pieces can beat
 HARD = {

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from references import NAMED, assert_honest, piece_errors
 from scipy import interpolate, optimize, special
 
 import pypace
+from references import NAMED, assert_honest, piece_errors
 
 GELU = NAMED["gelu"]
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from references import NAMED, dense_error
 from scipy import special
 
 import pypace
+from references import NAMED, dense_error
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import functools
 import ml_dtypes
 import numpy as np
 import pytest
-from references import ACTIVATIONS, REDUCED, assert_honest, error_at
 
 import oracle
 import pypace
 from helpers import assert_same_bits, every_value, special_values
+from references import ACTIVATIONS, REDUCED, assert_honest, error_at
 
 fitted = functools.cache(pypace.fit)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import unit_oracle
 
+import unit_oracle
 from helpers import assert_same_bits, every_value, neighbours, special_values
 from oracle import round_to, wide
 from pypace import hardware

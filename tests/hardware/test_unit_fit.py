@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import unit_oracle
 from scipy import special
 
 import pypace
+import unit_oracle
 from helpers import every_value
 from oracle import round_to, wide
 from pypace.hardware import from_words, to_words

@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-import unit_oracle
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pypace
+import unit_oracle
 from pypace.hardware import from_words, to_words
 
 SMALL = {"dtype": "float16", "degree": 0, "pieces": 4}

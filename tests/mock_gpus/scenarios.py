@@ -1,4 +1,4 @@
-"""What pypace must survive on the mock GPUs: in tests/, python -m mock_gpus.scenarios NAME."""
+"""What pypace must survive on the mock GPUs: python -m mock_gpus.scenarios NAME."""
 
 import itertools
 import sys
@@ -125,7 +125,7 @@ def dropped_tables_leak_nothing_and_seldom_stop_the_device():
 
 def tiny_dropped_tables_do_not_pile_up():
     x, stream = ones(), Stream()
-    pypace._plans._MOST_RETIRED_BYTES = 2**16
+    pypace._runtime.plans._MOST_RETIRED_BYTES = 2**16
     for value in range(200):
         table = pypace.Table(*constant(value))
         table(x)

@@ -8,14 +8,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import pypace
+import torch
 from pypace.torch import PwPA
 
 
 def tables():
-    hardware = dict(pieces=4, degree=2, arithmetic="pace")
+    hardware = {"pieces": 4, "degree": 2, "arithmetic": "pace"}
     numbers = [[1, 0, 0], [0, 2, 1]], [0.1, 1, 3]
     return {
         "gelu": pypace.fit("gelu", pieces=4, degree=2),
@@ -36,14 +36,14 @@ def write(folder):
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(table))
         frozen, trainable = (torch.nn.Sequential(PwPA(table, flag)) for flag in (False, True))
         frozen(x)
-        everything[name] = dict(
-            x=x,
-            y=table(x),
-            frozen=frozen,
-            trainable=trainable,
-            state=trainable.state_dict(),
-            traced=torch.fx.symbolic_trace(frozen),
-        )
+        everything[name] = {
+            "x": x,
+            "y": table(x),
+            "frozen": frozen,
+            "trainable": trainable,
+            "state": trainable.state_dict(),
+            "traced": torch.fx.symbolic_trace(frozen),
+        }
         if name in ("clamped", "hardware-rsqrt"):
             program = torch.export.export(trainable, (x,))
             for node in program.graph.nodes:

@@ -1,0 +1,1 @@
+"""What a table is: its description, its dtypes and its algebra."""

@@ -1,0 +1,5 @@
+"""The `pypace` command."""
+
+from pypace.cli._main import main
+
+__all__ = ["main"]

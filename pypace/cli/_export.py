@@ -1,0 +1,107 @@
+"""A table as text for other tools: a C header, or the hardware unit's words."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from pypace._spec.dtypes import SIZES, to_bits
+from pypace._spec.subnormals import keeping_subnormals
+from pypace._table import Table
+from pypace.hardware import to_words
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_HEADER = """\
+/* Written by `pypace export`: {summary}
+ *
+ *   pace_table table = {name}_table();
+ *   pace_evaluate_contiguous(&table, {dtype}, count, x, y, NULL);
+ */
+#ifndef PYPACE_EXPORT_{name}_H
+#define PYPACE_EXPORT_{name}_H
+
+#include <math.h>
+#include <pace.h>
+#include <string.h>
+
+/* The table, in host memory that lasts as long as the program. */
+static inline pace_table {name}_table(void) {{
+{arrays}
+  pace_table table;
+  memset(&table, 0, sizeof table);
+{fields}
+  return table;
+}}
+
+#endif
+"""
+
+
+def hex_words(table: Table) -> str:
+    """One word a line, as Verilog's $readmemh reads them."""
+    return "".join(f"{word:08x}\n" for word in to_words(table).tolist())
+
+
+def c_identifier(text: str) -> str:
+    """A prefix for C names that is safe whatever the text."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
+    return name if re.match(r"(?!pace(_|$))[A-Za-z]", name) else f"my_{name}".strip("_")
+
+
+@keeping_subnormals()
+def c_header(table: Table, name: str) -> str:
+    """A C99 header that defines `<name>_table()`."""
+    definition = table.definition
+    arrays = {
+        "coeffs": (definition.coeffs, table.dtype),
+        "points": (definition.points, definition.points.dtype.name),
+    }
+    if definition.origins is not None:
+        arrays["origins"] = (definition.origins, definition.origins.dtype.name)
+    fields = {
+        "pieces": table.pieces,
+        "degree": table.degree,
+        **{field: field for field in arrays},
+        "coeffs_dtype": _constant("", table.dtype),
+        "points_dtype": _constant("", definition.points.dtype.name),
+        "outside": _constant("OUTSIDE_", table.outside),
+        "reduction": _constant("REDUCE_", table.reduction or "none"),
+        "arithmetic": _constant("ARITHMETIC_", table.arithmetic),
+        "eps": _literal(definition.eps, ""),
+        "eps_const": _literal(definition.eps_const, ""),
+    }
+    return _HEADER.format(
+        summary=repr(table),
+        name=c_identifier(name),
+        dtype=fields["coeffs_dtype"],
+        arrays="\n".join(_array(field, *array) for field, array in arrays.items()),
+        fields="\n".join(f"  table.{field} = {value};" for field, value in fields.items()),
+    )
+
+
+def _constant(kind: str, value: str) -> str:
+    return f"PACE_{kind}{value.upper()}"
+
+
+def _literal(number: float, suffix: str) -> str:
+    """Hexadecimal, so that no compiler has to round."""
+    if not math.isfinite(number):
+        return str(number).upper().replace("INF", "INFINITY")
+    return re.sub(r"\.?0*p", "p", float(number).hex()) + suffix
+
+
+def _array(name: str, values: NDArray[Any], dtype: str) -> str:
+    if SIZES[dtype] == 2:
+        c_type = "uint16_t"
+        items = [f"{bits:#06x}" for bits in to_bits(values, dtype).view("u2").ravel().tolist()]
+    else:
+        c_type, suffix = ("float", "f") if dtype == "float32" else ("double", "")
+        items = [_literal(number, suffix) for number in values.ravel().tolist()]
+    per_line = values.shape[1] if values.ndim == 2 else 4
+    lines = (", ".join(items[at : at + per_line]) + "," for at in range(0, len(items), per_line))
+    body = textwrap.indent("\n".join(lines), " " * 6)
+    return f"  static const {c_type} {name}[{len(items)}] = {{\n{body}\n  }};"

@@ -1,0 +1,1 @@
+"""Where the pieces begin and end."""
