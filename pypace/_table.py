@@ -18,6 +18,7 @@ from pypace._spec import algebra
 from pypace._spec.arguments import checked_count
 from pypace._spec.definition import Definition, is_exact_in
 from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.modes import Modes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +59,7 @@ class Table:
             origins, _ = host_values(origins, "origins")
             if not is_exact_in(origins, arithmetic_dtype(dtype)):
                 dtype = "float64"
-        self._plans = Plans(Definition(coeffs, points, origins, dtype, outside))
+        self._plans = Plans(Definition(coeffs, points, origins, dtype, Modes(outside)))
         self._error = self._max_error = self._curve = None
 
     @classmethod
@@ -202,12 +203,12 @@ class Table:
     @property
     def pieces(self) -> int:
         """P."""
-        return self._plans.form.pieces
+        return self._plans.description.pieces
 
     @property
     def degree(self) -> int:
         """D."""
-        return self._plans.form.degree
+        return self._plans.description.degree
 
     @property
     def dtype(self) -> str:
@@ -217,17 +218,17 @@ class Table:
     @property
     def outside(self) -> str:
         """What x beyond the outer points gets: "extend", "clamp", "nan" or "periodic"."""
-        return self.definition.outside
+        return self.definition.modes.outside
 
     @property
     def arithmetic(self) -> str:
         """Either "wide", or "pace" for the hardware unit's."""
-        return self.definition.arithmetic
+        return self.definition.modes.arithmetic.name
 
     @property
     def reduction(self) -> str | None:
         """The range reduction: None, "exp", "reciprocal", "sqrt" or "rsqrt"."""
-        return self.definition.reduction
+        return self.definition.modes.reduction
 
     @property
     def error(self) -> str | None:

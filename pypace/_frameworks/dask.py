@@ -15,7 +15,7 @@ from pypace._arrays.numpy import named_dtype
 from pypace._frameworks import operators_for
 from pypace._runtime.site import host_values
 from pypace._runtime.sources import Arrays, Planned, Source
-from pypace._spec.form import matrix_shape, row_axis
+from pypace._spec.shapes import matrix_shape, row_axis
 
 _da: Any = dask.array  # its functions have no annotations
 

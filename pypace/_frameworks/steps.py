@@ -25,5 +25,7 @@ def softmax_cutoff(exp: Plans, dtype: str) -> float:
     info = np.finfo(dtype)  # its smallest subnormal would read as 0 under flush-to-zero
     underflow = (info.minexp - info.nmant - 1) * math.log(2)
     return (
-        underflow if exp.definition.reduction else max(underflow, float(exp.definition.points[0]))
+        underflow
+        if exp.definition.modes.reduction
+        else max(underflow, float(exp.definition.points[0]))
     )

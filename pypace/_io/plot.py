@@ -33,8 +33,8 @@ def plot_inputs(
     """Inputs spread over the domain and over each piece, and a little way into infinite ones."""
     points = definition.points.astype(np.float64)
     finite = points[np.isfinite(points)]
-    if domain is None and definition.reduction is not None:
-        domain = REDUCED_RANGES[definition.reduction]
+    if domain is None and definition.modes.reduction is not None:
+        domain = REDUCED_RANGES[definition.modes.reduction]
     if domain is None:
         low, high = (finite[0], finite[-1]) if finite.size else (0.0, 0.0)
         margins = (high / 4 - low / 4 if high - low > 1e-3 else 1) * np.isinf(points[[0, -1]])

@@ -9,6 +9,7 @@ import numpy as np
 
 from pypace._spec.algebra import origins_of, plain_pieces, recentred
 from pypace._spec.definition import Definition
+from pypace._spec.modes import Modes
 from pypace._spec.subnormals import keeping_subnormals
 
 
@@ -30,12 +31,12 @@ def from_scipy(spline: Any) -> Definition:
         points = np.unique(spline.t[spline.k : len(spline.t) - spline.k]).astype(np.float64)
         orders = range(spline.k, -1, -1)
         columns = [spline(points[:-1], nu, extrapolate=True) / math.factorial(nu) for nu in orders]
-        return Definition(np.column_stack(columns), points, points[:-1], "float64", outside)
+        return Definition(np.column_stack(columns), points, points[:-1], "float64", Modes(outside))
     if isinstance(spline, interpolate.BPoly):
         spline = interpolate.PPoly.from_bernstein_basis(spline)
     coeffs, points = spline.c.T.astype(np.float64), spline.x.astype(np.float64)
     if points[0] <= points[-1]:
-        return Definition(coeffs, points, points[:-1], "float64", outside)
+        return Definition(coeffs, points, points[:-1], "float64", Modes(outside))
 
     # Descending breakpoints: a tie goes to the lower piece, so each point moves up by one float.
     coeffs, origins, points = coeffs[::-1], points[-2::-1], points[::-1].copy()
@@ -49,7 +50,7 @@ def from_scipy(spline: Any) -> Definition:
         wrapped = np.append(np.zeros(coeffs.shape[1] - 1), spline(high))
         coeffs, origins = np.vstack([wrapped, coeffs]), np.append(low, origins)
         points = np.insert(points, 1, np.nextafter(low, np.inf))
-    return Definition(coeffs, points, origins, "float64", outside)
+    return Definition(coeffs, points, origins, "float64", Modes(outside))
 
 
 @keeping_subnormals()
@@ -66,7 +67,7 @@ def to_scipy(definition: Definition) -> Any:
     if not bounded[1]:
         points[-1] = finite[-1] + max(1, np.spacing(abs(finite[-1])))
     coeffs = recentred(definition, points[:-1])
-    outside = definition.outside
+    outside = definition.modes.outside
     if outside in ("extend", "periodic") or (outside == "nan" and bounded.all()):
         return PPoly(coeffs.T, points, {"extend": True, "nan": False}.get(outside, outside))
 

@@ -11,7 +11,7 @@ from pypace._runtime.recordings import recording_key, remember, run
 from pypace._runtime.site import Site
 from pypace._runtime.sources import Planned, Source
 from pypace._spec.dtypes import CODES, arithmetic_dtype
-from pypace._spec.form import matrix_shape, row_axis
+from pypace._spec.shapes import matrix_shape, row_axis
 
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT
 _evaluate_contiguous = lib.pace_evaluate_contiguous
@@ -141,7 +141,7 @@ def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
 
     site = Site(x)
     axis = row_axis(axis, len(site.view.shape))
-    dtype = arithmetic_dtype(site.view.dtype, exp.form.dtype, reciprocal.form.dtype)
+    dtype = arithmetic_dtype(site.view.dtype, exp.description.dtype, reciprocal.description.dtype)
     arguments = exp.bind(site, dtype), reciprocal.bind(site, dtype), site.struct(site.view), axis
     result, result_struct = site.result()
     run(exp, key, site, (x, result), lib.pace_softmax, *arguments, result_struct)
@@ -159,7 +159,7 @@ def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centre
     inputs = [site.struct(site.view), site.optional_struct(weight, "weight")]
     if centred:
         inputs.append(site.optional_struct(bias, "bias"))
-    table = rsqrt.bind(site, arithmetic_dtype(site.view.dtype, rsqrt.form.dtype))
+    table = rsqrt.bind(site, arithmetic_dtype(site.view.dtype, rsqrt.description.dtype))
     result, result_struct = site.result()
     norm = lib.pace_layer_norm if centred else lib.pace_rms_norm
     run(rsqrt, key, site, (x, weight, bias, result), norm, table, *inputs, eps, result_struct)

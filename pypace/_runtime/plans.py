@@ -110,7 +110,7 @@ class Plans(Planned):
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
-        self.form = definition.form
+        self.description = definition.description
         self.repeats, self.recordings = {}, {}
         self._token = object()  # unlike an id, it is never another table's
         self.tensors = PlanTensors(self)
@@ -124,7 +124,7 @@ class Plans(Planned):
         """The plan for x of this dtype: read-only bytes, 16-byte aligned."""
         plan = self._on_host.get(dtype)
         if plan is None:
-            size = self.form.plan_bytes(dtype)
+            size = self.description.plan_bytes(dtype)
             memory = np.empty(size + 15, np.uint8)
             plan = memory[-memory.ctypes.data % 16 :][:size]
             struct, _arrays = self.definition.new_struct()
@@ -139,7 +139,7 @@ class Plans(Planned):
         else:
             pointer = self._copy_at(site, dtype).pointer_for(site)
             site.context.flags |= lib.PACE_PLAN_AT_REST
-        return self.form.new_struct(plan=pointer, plan_dtype=CODES[dtype])
+        return self.description.new_struct(plan=pointer, plan_dtype=CODES[dtype])
 
     def lend(self, site: Site, dtype: str) -> Any:
         """The plan as a uint8 array of the site's library, on its GPU."""

@@ -14,8 +14,12 @@ _serving: weakref.WeakKeyDictionary[Definition, set[str]] = weakref.WeakKeyDicti
 
 def _objection(definition: Definition, role: str) -> str | None:
     """Only the function's outline is checked, because coarse tables are what users study."""
-    if definition.reduction is not None:
-        return None if definition.reduction == role else f"it is one for {definition.reduction}"
+    if definition.modes.reduction is not None:
+        return (
+            None
+            if definition.modes.reduction == role
+            else f"it is one for {definition.modes.reduction}"
+        )
     first, last = (float(point) for point in definition.points[[0, -1]])
     if role == "exp":
         if not first <= 0 <= last:

@@ -12,8 +12,10 @@ from pypace._arrays import Library, View, library_of
 from pypace._arrays.numpy import as_bits
 from pypace._binding import check, lib
 from pypace._runtime.site import Site
+from pypace._spec.description import Description
 from pypace._spec.dtypes import CODES, SIZES, arithmetic_dtype
-from pypace._spec.form import Form, Modes, pieces_and_degree
+from pypace._spec.modes import Modes
+from pypace._spec.shapes import pieces_and_degree
 
 if TYPE_CHECKING:
     from pypace._runtime.recordings import Recording
@@ -59,8 +61,8 @@ class Source(abc.ABC):
 class Planned(Source):
     """A table that has been prepared, so that its form is known without reading an array."""
 
-    __slots__ = ("form",)
-    form: Form
+    __slots__ = ("description",)
+    description: Description
 
 
 class PlanArray(Planned):
@@ -70,19 +72,19 @@ class PlanArray(Planned):
 
     repeats, recordings = {}, {}  # for all instances, as each lasts one call
 
-    def __init__(self, plan: Any, form: Form) -> None:
-        self.plan, self.form = plan, form
+    def __init__(self, plan: Any, description: Description) -> None:
+        self.plan, self.description = plan, description
 
     def table_key(self, library: Library) -> Hashable | None:
         plan = library.array_key(self.plan)
-        return None if plan is None else (plan, self.form)
+        return None if plan is None else (plan, self.description)
 
     def bind(self, site: Site, dtype: str) -> Any:
         view = library_of(self.plan).view(self.plan, "the plan")
-        expected = (self.form.plan_bytes(dtype),), (1,), "uint8", site.device
+        expected = (self.description.plan_bytes(dtype),), (1,), "uint8", site.device
         if (view.shape, view.strides, view.dtype, view.device) != expected:
             raise ValueError(f"the plan was not prepared for this table, {dtype} and x's device")
-        return self.form.new_struct(plan=view.pointer, plan_dtype=CODES[dtype])
+        return self.description.new_struct(plan=view.pointer, plan_dtype=CODES[dtype])
 
 
 class Arrays(Source):
@@ -122,22 +124,25 @@ class Arrays(Source):
         }
         coeffs = views["coeffs"]
         sizes = pieces_and_degree(coeffs.shape, views["partition_points"].shape, self.aos)
-        form = Form(*sizes, coeffs.dtype, self.modes)
+        description = Description(*sizes, coeffs.dtype, self.modes)
         on_host = {name: view for name, view in views.items() if view.device != site.device}
         if "partition_points" in on_host:
-            check(lib.pace_check_table(self._struct(form, views)))
+            check(lib.pace_check_table(self._struct(description, views)))
         if on_host:
             views.update(_upload(site, on_host))
             self.uploaded = True
         self.borrowed = all(view.owner is given[name] for name, view in views.items())
-        return self._struct(form, views)
+        return self._struct(description, views)
 
-    def _struct(self, form: Form, views: dict[str, View]) -> Any:
+    def _struct(self, description: Description, views: dict[str, View]) -> Any:
         coeffs, points = views["coeffs"], views["partition_points"]
         strides = coeffs.strides
         if len(strides) == 1:
-            strides = (strides[0] * (form.degree + 1 if self.aos else form.pieces), strides[0])
-        return form.new_struct(
+            strides = (
+                strides[0] * (description.degree + 1 if self.aos else description.pieces),
+                strides[0],
+            )
+        return description.new_struct(
             layout=lib.PACE_STRIDED,
             coeffs=coeffs.pointer,
             piece_stride=strides[0 if self.aos else 1],
@@ -145,7 +150,7 @@ class Arrays(Source):
             points=points.pointer,
             points_dtype=CODES[points.dtype],
             point_stride=points.strides[0],
-            origins=_origins_pointer(views["origins"], form) if "origins" in views else 0,
+            origins=_origins_pointer(views["origins"], description) if "origins" in views else 0,
         )
 
     def release(self, site: Site) -> None:
@@ -153,13 +158,13 @@ class Arrays(Source):
             check(lib.pace_synchronize(site.context, 0))
 
 
-def _origins_pointer(origins: View, form: Form) -> int:
-    dtype = arithmetic_dtype(form.dtype)
-    contiguous = form.pieces == 1 or origins.strides == (SIZES[dtype],)
-    if (origins.shape, origins.dtype) != ((form.pieces,), dtype) or not contiguous:
+def _origins_pointer(origins: View, description: Description) -> int:
+    dtype = arithmetic_dtype(description.dtype)
+    contiguous = description.pieces == 1 or origins.strides == (SIZES[dtype],)
+    if (origins.shape, origins.dtype) != ((description.pieces,), dtype) or not contiguous:
         raise ValueError(
             f"origins is {origins.dtype} of shape {origins.shape}; expected contiguous {dtype} of "
-            f"shape ({form.pieces},)"
+            f"shape ({description.pieces},)"
         )
     return origins.pointer
 

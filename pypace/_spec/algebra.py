@@ -40,12 +40,12 @@ def recentred(definition: Definition, origins: NDArray[Any]) -> NDArray[np.float
 
 def plain_pieces(definition: Definition, action: str) -> Definition:
     """The same piecewise polynomial without the hardware's roundings, and with ties going right."""
-    if definition.reduction is not None:
+    if definition.modes.reduction is not None:
         raise ValueError(
             f"a range-reduced table is no piecewise polynomial of x, so it has no {action}; "
             "fit the function on a domain instead"
         )
-    if definition.arithmetic == "wide":
+    if not definition.modes.arithmetic.ties_go_left:
         return definition
     points = definition.points.astype(np.float64)
     points[1:-1] = np.nextafter(points[1:-1], np.inf)
@@ -70,7 +70,7 @@ def derivative(definition: Definition, order: int) -> Definition:
     if (np.isinf(round_to(exact, dtype)) & np.isfinite(exact)).any():
         dtype = "float64"
     result = replace(definition, coeffs=round_to(exact, dtype), dtype=dtype)
-    return _zero_outside(result) if definition.outside == "clamp" else result
+    return _zero_outside(result) if definition.modes.outside == "clamp" else result
 
 
 def _zero_outside(definition: Definition) -> Definition:
@@ -100,9 +100,9 @@ def _zero_outside(definition: Definition) -> Definition:
 def to_pwpa(
     definition: Definition, error: str | None, max_error: float | None
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    if definition.arithmetic == "pace":
+    if definition.modes.arithmetic.is_hardware:
         raise ValueError("pwpa does not round as the hardware unit does; call the table itself")
-    if definition.reduction is not None:
+    if definition.modes.reduction is not None:
         raise ValueError("pwpa has no range reduction; call the table itself, or fit on a domain")
     if definition.origins is None:
         return definition.coeffs.copy(), definition.points.copy()

@@ -7,9 +7,20 @@ from typing import Any
 import numpy as np
 
 
+def describe(value: Any) -> str:
+    """A value from a file, short enough for an error message."""
+    if isinstance(value, list | dict):
+        return f"a list of {len(value)}" if isinstance(value, list) else "an object"
+    import json  # Only errors need it, and it would slow `import pypace`.
+
+    return f"{json.dumps(value):.40}"
+
+
 def require_choice(value: object, choices: Collection[object], name: str) -> None:
     if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+        expected = ", ".join(map(repr, choices))
+        found = describe(value) if isinstance(value, list | dict) else f"{value!r:.60}"
+        raise ValueError(f"{name} is {found}; expected one of {expected}")
 
 
 def checked_count(value: Any, name: str, least: int, most: int | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._binding import check, ffi, lib
-from pypace._spec.arguments import require_choice
+from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import (
     CODES,
     arithmetic_dtype,
@@ -17,7 +17,8 @@ from pypace._spec.dtypes import (
     round_to,
     to_bits,
 )
-from pypace._spec.form import ARITHMETICS, OUTSIDE, REDUCTIONS, Form, Modes, pieces_and_degree
+from pypace._spec.modes import Modes
+from pypace._spec.shapes import pieces_and_degree
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,20 +48,14 @@ class Definition:
     points: NDArray[Any]
     origins: NDArray[Any] | None
     dtype: str
-    outside: str = "extend"
-    reduction: str | None = None
-    arithmetic: str = "wide"
-    eps: float = 0.0
-    eps_const: float = 0.0
+    modes: Modes = dataclasses.field(default_factory=Modes)
 
     def __post_init__(self) -> None:
         require_supported(self.dtype, "the table")
-        require_choice(self.outside, OUTSIDE, "outside")
-        require_choice(self.reduction, REDUCTIONS, "reduction")
-        require_choice(self.arithmetic, ARITHMETICS, "arithmetic")
         pieces, degree = pieces_and_degree(self.coeffs.shape, self.points.shape)
         points_dtype = require_supported(self.points.dtype.name, "partition_points")
         checked = {
+            "modes": Modes.read(self.modes.spell()),
             "coeffs": _frozen(self.coeffs.reshape(pieces, degree + 1), self.dtype, "coeffs"),
             "points": _frozen(self.points, points_dtype, "partition_points"),
             "origins": self._checked_origins(pieces),
@@ -85,23 +80,27 @@ class Definition:
         return _frozen(origins, arithmetic_dtype(self.dtype), "origins") if origins.any() else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Definition, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        return _unpickle, (self.coeffs, self.points, self.origins, self.description.to_text())
 
     @property
-    def form(self) -> Form:
-        modes = Modes(self.outside, self.reduction, self.arithmetic, self.eps, self.eps_const)
-        return Form(self.coeffs.shape[0], self.coeffs.shape[1] - 1, self.dtype, modes)
+    def description(self) -> Description:
+        pieces, terms = self.coeffs.shape
+        return Description(pieces, terms - 1, self.dtype, self.modes, self.points.dtype.name)
 
     def new_struct(self) -> tuple[Any, object]:
         """A `pace_table*` over host memory, and what must outlive it."""
         coeffs = to_bits(self.coeffs, self.dtype)
-        struct = self.form.new_struct(
+        struct = self.description.new_struct(
             coeffs=coeffs.ctypes.data,
             points=self.points.ctypes.data,
-            points_dtype=CODES[self.points.dtype.name],
             origins=0 if self.origins is None else self.origins.ctypes.data,
         )
         return struct, (self, coeffs)
+
+
+def _unpickle(coeffs: Any, points: Any, origins: Any, text: str) -> Definition:
+    description = from_text(text)
+    return Definition(coeffs, points, origins, description.dtype, description.modes)
 
 
 def evaluate_in_dtype(definition: Definition, values: NDArray[Any]) -> NDArray[Any]:

@@ -71,8 +71,8 @@ def c_header(table: Table, name: str) -> str:
         "outside": _constant("OUTSIDE_", table.outside),
         "reduction": _constant("REDUCE_", table.reduction or "none"),
         "arithmetic": _constant("ARITHMETIC_", table.arithmetic),
-        "eps": _literal(definition.eps, ""),
-        "eps_const": _literal(definition.eps_const, ""),
+        "eps": _literal(definition.modes.eps, ""),
+        "eps_const": _literal(definition.modes.eps_const, ""),
     }
     return _HEADER.format(
         summary=repr(table),

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 import pypace
 from pypace._io.atomic import write_atomically
+from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import CODES
-from pypace._spec.form import ARITHMETICS, OUTSIDE
+from pypace._spec.modes import OUTSIDE
 from pypace.cli._export import c_header, hex_words
 
 _FIT_OPTIONS = "pieces degree tol error partition continuous outside dtype arithmetic"

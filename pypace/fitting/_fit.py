@@ -11,7 +11,7 @@ from pypace._runtime.compilers import not_compiled
 from pypace._spec.arguments import checked_count, dtype_name
 from pypace._spec.dtypes import require_supported
 from pypace._spec.floats import FORMATS
-from pypace._spec.form import MAX_DEGREE, MAX_PIECES, require_within_limits
+from pypace._spec.shapes import MAX_DEGREE, MAX_PIECES, require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.fitting._fitter import Fitter

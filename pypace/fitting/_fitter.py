@@ -8,6 +8,7 @@ from pypace._io.plot import Curve, plot_inputs
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import holder
 from pypace._spec.floats import FORMATS, Format
+from pypace._spec.modes import Modes
 from pypace.fitting._continuous import Continuous
 from pypace.fitting._measure import Gauge
 from pypace.fitting._problem import FINAL, SEARCH, Pieces, Problem
@@ -163,6 +164,5 @@ class Fitter:
             points[[0, -1]] = -np.inf, np.inf
         stored_points = round_points(points, keep, problem.degree, form)
         stored_coeffs = coeffs.astype(holder(form.name))
-        return Definition(
-            stored_coeffs, stored_points, origins, form.name, task.outside, task.reduction
-        )
+        modes = Modes(task.outside, task.reduction)
+        return Definition(stored_coeffs, stored_points, origins, form.name, modes)

@@ -11,7 +11,7 @@ import numpy as np
 from pypace._runtime.site import host_values
 from pypace._spec.arguments import require_choice
 from pypace._spec.floats import Format
-from pypace._spec.form import OUTSIDE
+from pypace._spec.modes import OUTSIDE
 from pypace._spec.reductions import REDUCED_RANGES
 from pypace.fitting._named import NAMED, TAILS_EXACT_BEYOND
 from pypace.fitting._types import Floats, Line

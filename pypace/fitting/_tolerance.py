@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pypace._spec.floats import Format
-from pypace._spec.form import MAX_COEFFS, MAX_PIECES
+from pypace._spec.shapes import MAX_COEFFS, MAX_PIECES
 from pypace.fitting._fitter import Fitted, Fitter
 from pypace.fitting._problem import Problem
 from pypace.fitting.partition.density import Density, map_density

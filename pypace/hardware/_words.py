@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._spec.arguments import checked_count, dtype_name, require_choice
+from pypace._spec.arithmetics import PACE
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import from_bits, round_to, to_bits
-from pypace._spec.form import require_within_limits
+from pypace._spec.modes import Modes
+from pypace._spec.shapes import require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 
@@ -127,9 +129,8 @@ def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = 
             eps_const = float(packing.unpack(memory[end:], False, end)[0])
         elif mode != "pwpa":
             eps_const = float(round_to(np.float64(eps) ** _POWERS[mode], dtype))
-    return Table.from_definition(
-        Definition(coeffs, points, None, dtype, "extend", _REDUCTIONS[mode], "pace", eps, eps_const)
-    )
+    modes = Modes("extend", _REDUCTIONS[mode], PACE, eps, eps_const)
+    return Table.from_definition(Definition(coeffs, points, None, dtype, modes))
 
 
 @keeping_subnormals()
@@ -154,8 +155,8 @@ def to_words(table: Table) -> Words:
         [
             packing.pack(definition.coeffs.T.ravel(), False),
             packing.pack(definition.points[_tree_order(table.pieces)], True),
-            packing.pack([definition.eps], True),
-            packing.pack([definition.eps_const], False),
+            packing.pack([definition.modes.eps], True),
+            packing.pack([definition.modes.eps_const], False),
         ]
     )
 

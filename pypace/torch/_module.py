@@ -17,20 +17,24 @@ from pypace._frameworks.torch.operands import Operands, describe_modes, unwatche
 from pypace._frameworks.torch.operator import have_memory, is_watched
 from pypace._frameworks.torch.sharded import whole
 from pypace._runtime.sources import Arrays
+from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.definition import Definition, is_exact_in
 from pypace._spec.dtypes import CODES, arithmetic_dtype, round_to
-from pypace._spec.form import ARITHMETICS, OUTSIDE, REDUCTIONS, Modes
+from pypace._spec.modes import OUTSIDE, REDUCTIONS, Modes
 from pypace._table import Table
 
 # A state_dict holds only tensors, so the modes go as integers: these codes, then the two floats.
-_CODE_BOOKS: tuple[dict[Any, int], ...] = (CODES, OUTSIDE, REDUCTIONS, ARITHMETICS)
+_CODE_BOOKS: tuple[dict[Any, int], ...] = (
+    CODES,
+    *({v: k for k, v in enumerate(book)} for book in (OUTSIDE, REDUCTIONS, ARITHMETICS.values())),
+)
 _NUMBERS = ("coeffs", "partition_points", "origins")
 _functorch: Any = torch._C._functorch
 
 
 def _encode(dtype: str, modes: Modes) -> torch.Tensor:
     codes = [book[name] for book, name in zip(_CODE_BOOKS, (dtype, *modes), strict=False)]
-    return torch.tensor([*codes, *struct.unpack("2q", struct.pack("2d", *modes[3:]))])
+    return torch.tensor([*codes, *struct.unpack("2q", struct.pack("2d", *modes[3:5]))])
 
 
 def _decode(encoded: torch.Tensor) -> tuple[str, Modes]:
@@ -39,7 +43,7 @@ def _decode(encoded: torch.Tensor) -> tuple[str, Modes]:
         {code: name for name, code in book.items()}[code]
         for book, code in zip(_CODE_BOOKS, codes, strict=True)
     )
-    return dtype, Modes._make([*names, *struct.unpack("2d", struct.pack("2q", eps, eps_const))])
+    return dtype, Modes(*names, *struct.unpack("2d", struct.pack("2q", eps, eps_const)))
 
 
 def _to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -48,12 +52,12 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 def _describe(dtype: str, modes: Modes) -> str:
     """The operators' settings. They are equal for modules that treat equal numbers alike."""
-    return describe_modes(modes) + (f" dtype={dtype}" if modes.arithmetic == "pace" else "")
+    return describe_modes(modes) + (f" dtype={dtype}" if modes.arithmetic.is_hardware else "")
 
 
 def _least_dtype(dtype: str, modes: Modes) -> Any:
     """What the coefficients need. The hardware rounds them to its format in any case."""
-    return getattr(torch, dtype if modes.arithmetic == "pace" else arithmetic_dtype(dtype))
+    return getattr(torch, dtype if modes.arithmetic.is_hardware else arithmetic_dtype(dtype))
 
 
 def _rounding(name: str, tensor: torch.Tensor, needed: torch.dtype) -> str | None:
@@ -107,7 +111,7 @@ class PwPA(torch.nn.Module):
                 f"table is a {type(table).__name__}; expected a Table, such as pypace.fit('gelu')"
             )
         self.trainable = bool(trainable)
-        self._set_modes(table.dtype, table.definition.form.modes)
+        self._set_modes(table.dtype, table.definition.description.modes)
         coeffs = torch.tensor(table.local_coeffs, dtype=self._storage_dtype)
         if trainable:
             self.coeffs = torch.nn.Parameter(coeffs)
@@ -122,7 +126,7 @@ class PwPA(torch.nn.Module):
 
     def _set_modes(self, dtype: str, modes: Modes) -> None:
         self._dtype, self._modes, self._settings = dtype, modes, _describe(dtype, modes)
-        self._is_hardware = modes.arithmetic == "pace"
+        self._is_hardware = modes.arithmetic.is_hardware
         # 16-bit coefficients give the same bits from float32, where small updates are not lost.
         self._storage_dtype = getattr(torch, arithmetic_dtype(dtype))
 
@@ -217,7 +221,7 @@ class PwPA(torch.nn.Module):
         dtype = self._dtype
         if not self._is_hardware and not np.array_equal(round_to(coeffs, dtype), coeffs):
             dtype = "float64" if self.coeffs.dtype == torch.float64 else "float32"
-        definition = Definition(round_to(coeffs, dtype), points, origins, dtype, *self._modes)
+        definition = Definition(round_to(coeffs, dtype), points, origins, dtype, self._modes)
         return Table.from_definition(definition)
 
     def extra_repr(self) -> str:

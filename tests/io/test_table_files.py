@@ -85,7 +85,7 @@ DAMAGED = {
     "not a table": "[1, 2]",
     "nested too deeply": "[" * 200_000,
     "more than the limits": "[]" * 2_000_000,
-    "version 2.*upgrade": edited(version=2, coeffs=None),
+    "version 3.*upgrade": edited(version=3, coeffs=None),
     "version is true": edited(version=True),
     "lacks the field 'origins'": TEXT.replace('"origins"', '"origin"'),
     "'degree' appears twice": TEXT.replace('"degree": 1', '"degree": 1, "degree": 1'),

@@ -13,7 +13,7 @@ from pypace._frameworks.jax.operands import as_array, planned_table, raw_table, 
 from pypace._frameworks.jax.sharding import with_aligned_types
 from pypace._runtime import sources
 from pypace._runtime.plans import Plans
-from pypace._spec.form import matrix_shape, row_axis
+from pypace._spec.shapes import matrix_shape, row_axis
 
 
 def _evaluate(call: Call, arrays: Arrays) -> Any:

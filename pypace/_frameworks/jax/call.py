@@ -6,8 +6,8 @@ import enum
 from typing import Any, NamedTuple
 
 from pypace._binding import lib
+from pypace._spec.description import Description
 from pypace._spec.dtypes import CODES
-from pypace._spec.form import Form
 
 
 class Role(enum.IntEnum):
@@ -38,7 +38,7 @@ class TableType(NamedTuple):
     Those from the host are plain bytes, because JAX would narrow float64 in silence.
     """
 
-    form: Form
+    description: Description
     plan_dtype: str = "float32"
     points_dtype: str = "float32"
     aos: bool = True
@@ -46,7 +46,7 @@ class TableType(NamedTuple):
     """Under a transformation, the digest that ends the plan. It tells the plan from any other."""
 
     def new_struct(self, **fields: int) -> Any:
-        return self.form.new_struct(
+        return self.description.new_struct(
             layout=lib.PACE_AOS if self.aos else lib.PACE_SOA,
             points_dtype=CODES[self.points_dtype],
             plan_dtype=CODES[self.plan_dtype],

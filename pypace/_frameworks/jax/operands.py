@@ -22,8 +22,9 @@ from pypace._frameworks.jax.sharding import outside_any_mesh
 from pypace._runtime import sources
 from pypace._runtime.plans import Plans
 from pypace._runtime.site import host_values
+from pypace._spec.description import Description
 from pypace._spec.dtypes import CODES, require_supported, to_bits
-from pypace._spec.form import Form, pieces_and_degree
+from pypace._spec.shapes import pieces_and_degree
 
 _MARK_BYTES = 16
 
@@ -83,13 +84,13 @@ def plan_beside(x: Any, plans: Plans, dtype: str) -> tuple[TableType, Any]:
         key = dtype, x.sharding, x.committed
         placed = copies.get(key)
         plan = copies.setdefault(key, _place(plan, x)) if placed is None else placed
-    return TableType(plans.form, dtype, mark=mark), plan
+    return TableType(plans.description, dtype, mark=mark), plan
 
 
 def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
     dtype = dtype_name(x.dtype)
     table, plan = plan_beside(x, plans, dtype)
-    if plans.form.modes.arithmetic == "pace":  # an empty call raises what the real one would
+    if plans.description.modes.arithmetic.is_hardware:  # An empty call raises its errors.
         struct = table.new_struct(plan=plans.on_host(dtype).ctypes.data)
         check(lib.pace_evaluate_contiguous(struct, CODES[dtype], 0, 0, 0, ffi.NULL))
     return table, {Role.PLAN: plan}
@@ -119,8 +120,8 @@ def _table_array(x: Any, value: Any, name: str) -> tuple[Any, tuple[int, ...], s
 def raw_table(x: Any, source: sources.Arrays) -> tuple[TableType, Arrays]:
     coeffs, coeffs_shape, dtype = _table_array(x, source.coeffs, "coeffs")
     points, points_shape, points_dtype = _table_array(x, source.points, "partition_points")
-    form = Form(*pieces_and_degree(coeffs_shape, points_shape, source.aos), dtype)
-    table = TableType(form, points_dtype=points_dtype, aos=source.aos)
+    description = Description(*pieces_and_degree(coeffs_shape, points_shape, source.aos), dtype)
+    table = TableType(description, points_dtype=points_dtype, aos=source.aos)
     if isinstance(points, np.ndarray) or _is_on_host(points):
         readable = np.ascontiguousarray(points)
         address = readable.ctypes.data  # the coefficients are not read

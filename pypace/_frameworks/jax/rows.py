@@ -112,8 +112,8 @@ def _compiled(operation: _Operation, arrays: Arrays, step_plans: Any) -> Any:
 def _step(x: Any, plans: Plans, dtype: str) -> tuple[_Step, Any]:
     """With its plan. The hardware's tables go in float32, which leaves the polynomial unrounded."""
     input_dtype = dtype
-    if plans.form.modes.arithmetic == "pace":
-        input_dtype, dtype, plans = plans.form.dtype, "float32", widened(plans)
+    if plans.description.modes.arithmetic.is_hardware:
+        input_dtype, dtype, plans = plans.description.dtype, "float32", widened(plans)
     table, plan = plan_beside(x, plans, dtype)
     return _Step(table, input_dtype), plan
 
@@ -121,7 +121,7 @@ def _step(x: Any, plans: Plans, dtype: str) -> tuple[_Step, Any]:
 def run(name: str, tables: tuple[Plans, ...], arrays: Arrays, axis: int, eps: float = 0.0) -> Any:
     """The operation of this name on checked arrays. `axis` is negative."""
     x = arrays[Role.X]
-    dtype = arithmetic_dtype(dtype_name(x.dtype), *(plans.form.dtype for plans in tables))
+    dtype = arithmetic_dtype(dtype_name(x.dtype), *(plans.description.dtype for plans in tables))
     types, fused_plans = zip(*(plan_beside(x, plans, dtype) for plans in tables), strict=True)
     call = Call(types, axis=axis, eps=eps)
     step_dtype = dtype_name(jax.dtypes.canonicalize_dtype(dtype))

@@ -15,7 +15,7 @@ from pypace._frameworks.torch.sharded import Shards, is_sharded, whole
 from pypace._runtime import launch
 from pypace._runtime.sources import Planned, Source
 from pypace._spec.dtypes import require_supported
-from pypace._spec.form import matrix_shape, row_axis
+from pypace._spec.shapes import matrix_shape, row_axis
 
 _evaluate_contiguous = lib.pace_evaluate_contiguous
 _SMALL_COUNT: int = lib.PACE_SMALL_COUNT

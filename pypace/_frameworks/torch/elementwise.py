@@ -17,7 +17,7 @@ from pypace._frameworks.torch.operands import read_settings, source_of
 from pypace._frameworks.torch.operator import GradientError, Operator, batch_first, need_grad
 from pypace._runtime import launch
 from pypace._spec.dtypes import require_supported
-from pypace._spec.form import pieces_and_degree
+from pypace._spec.shapes import pieces_and_degree
 
 _TABLE = "Tensor table, Tensor? points, Tensor? origins, str settings, int order"
 

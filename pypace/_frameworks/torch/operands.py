@@ -15,8 +15,9 @@ from pypace._frameworks.steps import softmax_cutoff, widened
 from pypace._runtime.plans import Plans, PlanTensors
 from pypace._runtime.site import Site, host_values
 from pypace._runtime.sources import Arrays, PlanArray, Source
+from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import SIZES, arithmetic_dtype, require_supported
-from pypace._spec.form import Form, Modes
+from pypace._spec.modes import Modes
 
 _C: Any = torch._C
 
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
     """What the text says. It is made of words such as `outside=clamp` and `soa`; later ones win."""
 
     modes: Modes
-    plan_form: Form | None
+    plan_form: Description | None
     answers: str | None
     """The 16-bit dtype whose answers the plan holds. Its size does not tell the two apart."""
     cutoff: float
@@ -45,33 +46,33 @@ class Settings(NamedTuple):
 
 
 def describe_modes(modes: Modes) -> str:
-    fields = zip(Modes._fields, modes, Modes(), strict=True)
-    return " ".join(f"{name}={value}" for name, value, default in fields if value != default)
+    return Description(modes=modes).to_text()
 
 
 @functools.lru_cache(maxsize=1024)
 def read_settings(settings: str) -> Settings:
     words = dict(word.partition("=")[::2] for word in settings.split())
-    given: dict[str, Any] = {name: words[name] for name in Modes._fields if name in words}
-    given.update({name: float(words[name]) for name in ("eps", "eps_const") if name in words})
-    modes = Modes(**given)
-    form = None
+    own = [word for word in settings.split() if word.partition("=")[0] in Modes._fields]
+    modes = from_text(" ".join(own)).modes
+    description = None
     if "plan" in words:
         if words["plan"] != VERSION:
             raise ValueError(
                 f"this program holds a table prepared by pypace {words['plan']}, which "
                 f"{VERSION} cannot read: export it again"
             )
-        form = Form(int(words["pieces"]), int(words["degree"]), words["dtype"], modes)
+        description = Description(int(words["pieces"]), int(words["degree"]), words["dtype"], modes)
     flags = (flag in words for flag in ("soa", "linear_scan", "traced"))
-    return Settings(modes, form, words.get("answers"), float(words.get("cutoff", "-inf")), *flags)
+    return Settings(
+        modes, description, words.get("answers"), float(words.get("cutoff", "-inf")), *flags
+    )
 
 
 def plan_source(plan: torch.Tensor, settings: str) -> PlanArray:
-    form = read_settings(settings).plan_form
-    if form is None:
+    description = read_settings(settings).plan_form
+    if description is None:
         raise ValueError("the table has no partition points, and is not a plan")
-    return PlanArray(plan, form)
+    return PlanArray(plan, description)
 
 
 def source_of(table: Any, points: Any, origins: Any, settings: str) -> Source:
@@ -151,14 +152,14 @@ def _make_attribute(plans: Plans, name: str) -> Any:
     what, *details = name.split("_")
     if what == "widened":
         plans = widened(plans)
-    form = plans.form
+    description = plans.description
     if what == "dtype":
-        return form.dtype
+        return description.dtype
     if what == "cutoff":
         return f" cutoff={softmax_cutoff(plans, *details)}"
     if what == "settings":
-        sizes = f"plan={VERSION} pieces={form.pieces} degree={form.degree} dtype={form.dtype}"
-        return f"{sizes} {describe_modes(form.modes)}".rstrip()
+        sizes = "plan={} pieces={} degree={} dtype={}".format(VERSION, *description)
+        return f"{sizes} {describe_modes(description.modes)}".rstrip()
     if what not in ("plan", "widened"):
         raise AttributeError(name)
     dtype, kind, index = details
@@ -170,7 +171,7 @@ def _make_attribute(plans: Plans, name: str) -> Any:
             return alias.set_(plan.untyped_storage(), plan.storage_offset(), plan.shape, (1,))
         if kind not in ("cpu", "meta"):
             raise ValueError(f"x is on the {kind} device; expected cpu or cuda")
-        plan = torch.empty(form.plan_bytes(dtype), dtype=torch.uint8, device=kind)
+        plan = torch.empty(description.plan_bytes(dtype), dtype=torch.uint8, device=kind)
         if kind == "cpu":
             plan.copy_(torch.frombuffer(bytearray(plans.on_host(dtype)), dtype=torch.uint8))
         return plan

@@ -26,11 +26,11 @@ class Step:
 
     @property
     def dtype(self) -> str:
-        return plan_source(self.plan, self.settings).form.dtype
+        return plan_source(self.plan, self.settings).description.dtype
 
     def __call__(self, x: torch.Tensor, order: int = 0) -> torch.Tensor:
         argument, settings = x, self.settings
-        if read_settings(settings).modes.arithmetic == "pace":
+        if read_settings(settings).modes.arithmetic.is_hardware:
             rounded = x.detach().to(getattr(torch, self.dtype))
             argument, settings = rounded + (x - x.detach()).float(), f"{settings} dtype=float32"
         result: torch.Tensor = evaluate(argument, None, self.plan, None, None, settings, order)

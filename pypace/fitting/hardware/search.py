@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from pypace._spec.arithmetics import PACE
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import holder
 from pypace._spec.floats import Format
+from pypace._spec.modes import Modes
 from pypace.fitting._problem import Pieces, Problem
 from pypace.fitting._rounding import plain_form, set_tails
 from pypace.fitting._task import Task
@@ -43,9 +45,8 @@ def unit_definition(
     if task.reduction is not None:  # only zero is below this eps
         eps, at_zero = form.least, 0.0 if task.reduction == "sqrt" else np.inf
     coeffs, points = (array.astype(holder(form.name)) for array in (coeffs, points))
-    return Definition(
-        coeffs, points, None, form.name, "extend", task.reduction, "pace", eps, at_zero
-    )
+    modes = Modes("extend", task.reduction, PACE, eps, at_zero)
+    return Definition(coeffs, points, None, form.name, modes)
 
 
 def _search(

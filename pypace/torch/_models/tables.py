@@ -12,8 +12,8 @@ from pypace._frameworks.torch import evaluate
 from pypace._frameworks.torch.operator import is_watched, need_grad
 from pypace._functions import plans_for
 from pypace._spec.arguments import checked_count, dtype_name, require_choice
+from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import require_supported
-from pypace._spec.form import ARITHMETICS
 from pypace._table import Table
 from pypace.fitting import fit
 

@@ -1,67 +1,17 @@
-"""What a table is apart from its arrays: its sizes and modes."""
+"""Checks on the shapes of a table's arrays, and the limits on its size."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
-from pypace._binding import check, ffi, lib
-from pypace._spec.dtypes import CODES
-
-OUTSIDE: dict[str, int] = {
-    "extend": lib.PACE_OUTSIDE_EXTEND,
-    "clamp": lib.PACE_OUTSIDE_CLAMP,
-    "nan": lib.PACE_OUTSIDE_NAN,
-    "periodic": lib.PACE_OUTSIDE_PERIODIC,
-}
-REDUCTIONS: dict[str | None, int] = {
-    None: lib.PACE_REDUCE_NONE,
-    "exp": lib.PACE_REDUCE_EXP,
-    "reciprocal": lib.PACE_REDUCE_RECIPROCAL,
-    "sqrt": lib.PACE_REDUCE_SQRT,
-    "rsqrt": lib.PACE_REDUCE_RSQRT,
-}
-ARITHMETICS: dict[str, int] = {"wide": lib.PACE_ARITHMETIC_WIDE, "pace": lib.PACE_ARITHMETIC_PACE}
+from pypace._binding import lib
 
 MAX_PIECES: int = lib.PACE_MAX_PIECES
 MAX_DEGREE: int = lib.PACE_MAX_DEGREE
 MAX_COEFFS: int = lib.PACE_MAX_COEFFS
-
-
-class Modes(NamedTuple):
-    outside: str = "extend"
-    reduction: str | None = None
-    arithmetic: str = "wide"
-    eps: float = 0.0
-    eps_const: float = 0.0
-
-
-class Form(NamedTuple):
-    pieces: int
-    degree: int
-    dtype: str
-    modes: Modes = Modes()
-
-    def new_struct(self, **fields: int) -> Any:
-        """A `pace_table*` of this form, with whatever other fields are given."""
-        modes = self.modes
-        fields.update(
-            pieces=self.pieces,
-            degree=self.degree,
-            coeffs_dtype=CODES[self.dtype],
-            outside=OUTSIDE[modes.outside],
-            reduction=REDUCTIONS[modes.reduction],
-            arithmetic=ARITHMETICS[modes.arithmetic],
-        )
-        return ffi.new("pace_table*", {"eps": modes.eps, "eps_const": modes.eps_const, **fields})
-
-    def plan_bytes(self, x_dtype: str) -> int:
-        size = ffi.new("size_t*")
-        check(lib.pace_plan_bytes(self.new_struct(), CODES[x_dtype], size))
-        return int(size[0])
 
 
 def require_within_limits(pieces: int, degree: int) -> None:
