@@ -48,7 +48,7 @@ if for_python
   # A wheel holds no symbolic links, so its copy has no version in its name.
   placement = {'install_dir': package_dir}
 else
-  placement = {'version': meson.project_version(), 'soversion': '0'}
+  placement = {'version': meson.project_version(), 'soversion': '1'}
 endif
 
 exports = meson.current_source_dir() / 'exports.map'

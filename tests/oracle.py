@@ -102,7 +102,7 @@ def _bring_inside(x, points, outside):
     beyond = (at < min(first, rounded[0])) | (at > max(last, rounded[1]))
     if outside == "extend":
         return at, np.zeros(at.shape, bool)
-    return np.where(beyond, {"clamp": np.clip(at, first, last), "nan": np.nan}[outside], at), beyond
+    return np.where(beyond, np.nan if outside == "nan" else np.clip(at, first, last), at), beyond
 
 
 @np.errstate(all="ignore")
@@ -121,7 +121,7 @@ def _locate(x, coeffs, points, origins, outside):
 def evaluate(x, coeffs, points, *, origins=None, outside="extend", gate=None):
     """The table at x, with x's shape and dtype."""
     x, coeffs = np.asarray(x), np.asarray(coeffs)
-    piece, t, _ = _locate(x, coeffs, points, origins, outside)
+    piece, t, beyond = _locate(x, coeffs, points, origins, outside)
     coeffs = coeffs.astype(t.dtype)
     y = coeffs[piece, 0]
     for column in coeffs.T[1:]:
@@ -129,6 +129,8 @@ def evaluate(x, coeffs, points, *, origins=None, outside="extend", gate=None):
     infinite = np.isinf(t)
     y[infinite] = _limit(coeffs[piece[infinite]], t[infinite])
     y[np.isnan(t)] = np.nan
+    if outside == "zero":
+        y[beyond] = 0
     y = round_to(y, x.dtype).reshape(x.shape)
     return y if gate is None else round_to(wide(y) * wide(gate), x.dtype)
 
@@ -144,6 +146,8 @@ def gradients(x, coeffs, points, grad_out, *, origins=None, outside="extend"):
     piece, t, beyond = _locate(x, coeffs, points, origins, outside)
     exponents = np.arange(coeffs.shape[1])[::-1]
     terms = wide(grad_out).reshape(-1, 1) * wide(t)[:, None] ** exponents
+    if outside == "zero":
+        terms[beyond] = 0
     slopes = terms[:, 1:] * (wide(coeffs) * exponents)[piece, :-1]
     if outside == "clamp":
         slopes[beyond] = 0

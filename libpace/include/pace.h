@@ -123,7 +123,8 @@ enum {
   PACE_OUTSIDE_EXTEND = 0,
   PACE_OUTSIDE_CLAMP = 1,
   PACE_OUTSIDE_NAN = 2,
-  PACE_OUTSIDE_PERIODIC = 3 /* needs finite, distinct outer points */
+  PACE_OUTSIDE_PERIODIC = 3, /* needs finite, distinct outer points */
+  PACE_OUTSIDE_ZERO = 4      /* the value and every derivative are 0 */
 };
 
 /* Range reduction: the pieces p cover one short interval and serve the whole real line.
@@ -147,6 +148,22 @@ enum {
    * coefficients' dtype, which x must share. In a reduction the result takes x's sign, and
    * |x| < eps gives eps_const. No origins, outside mode, float64 or PACE_REDUCE_EXP. */
   PACE_ARITHMETIC_PACE = 1
+};
+
+/* The function that a row operation makes of a table. With a role, pace_evaluate gives that very
+ * function or its derivative. x is then float32 or float64, also for a hardware table, which has
+ * its input rounded to its format. A table's range is its domain if it has one, else what lies
+ * between its outer points. */
+typedef int32_t pace_role;
+enum {
+  PACE_ROLE_NONE = 0,
+  /* For x <= 0; a greater x counts as 0. It is 0 below the table's range and where the true exp
+   * underflows. The outside mode plays no part. */
+  PACE_ROLE_EXP = 1,
+  /* A positive, finite x beyond the table's range, or its format's, is scaled into it by a power
+   * of two, and the result is scaled back. */
+  PACE_ROLE_RECIPROCAL = 2,
+  PACE_ROLE_RSQRT = 3
 };
 
 typedef struct pace_table {
@@ -176,6 +193,12 @@ typedef struct pace_table {
    * are then not read and may be NULL; the other fields must be those it was prepared from. */
   const void* plan;
   pace_dtype plan_dtype; /* the x_dtype it was prepared for */
+  pace_role role;        /* one plan serves every role */
+  /* The interval that a PACE_ARITHMETIC_PACE table was fitted on; both 0 if that is not known.
+   * Only roles and row operations read it. A direct call gives the unit's bits at every x. */
+  double domain_low;
+  double domain_high;
+  uint64_t reserved[12]; /* room for later fields; must be 0 */
 } pace_table;
 
 /* Checks a table in host memory, its partition points included. */
@@ -236,13 +259,11 @@ PACE_API pace_status pace_workspace_bytes(const pace_table* table, pace_operatio
 /* ---- Row operations --------------------------------------------------------------------- */
 
 /* These run in float64 if x or a table is float64, else in float32. On a GPU each table needs a
- * plan prepared for that dtype. A PACE_ARITHMETIC_PACE table has its input rounded to its format.
+ * plan prepared for that dtype. Each table acts in its pace_role, whatever its `role` field says.
  * `out` is like x, and may be the very same view. Sums are taken in no fixed order, so back ends
  * and layouts agree to 1e-5 (1e-13 in float64) of a row's largest result, before it is rounded. */
 
-/* exp(x - max) * reciprocal(sum) along `axis`; a negative axis counts from the end. A difference
- * at which the true exp underflows, or that is below the exp table's first point, gives 0;
- * that table's outside mode plays no part. */
+/* exp(x - max) * reciprocal(sum) along `axis`; a negative axis counts from the end. */
 PACE_API pace_status pace_softmax(const pace_table* exp, const pace_table* reciprocal,
                                   const pace_array* x, int32_t axis, const pace_array* out,
                                   const pace_context* context);
@@ -274,6 +295,20 @@ PACE_API pace_status pace_wait_for_stream(const pace_context* context, void* str
 
 /* Sets *capturing to 1 if the context's stream is being captured in a graph, else to 0. */
 PACE_API pace_status pace_is_capturing(const pace_context* context, int32_t* capturing);
+
+/* The next three tell a caller when device memory may be freed, without waiting for the device.
+ * They, pace_upload and a stream's pace_synchronize leave other threads' captures unharmed. */
+
+/* Records a new event on the context's stream. It gives PACE_ERROR_CAPTURE during a capture. */
+PACE_API pace_status pace_record_event(const pace_context* context, void** event);
+
+/* Sets *done to 1 and destroys the event if the work before it has run, else sets *done to 0. */
+PACE_API pace_status pace_query_event(const pace_context* context, void* event, int32_t* done);
+
+/* If the context's stream is being captured, adds 1 to *count, which is in host memory. A thread of
+ * CUDA's subtracts it atomically once the graph and its executables are gone and their work has
+ * run. Until then the counter must stay where it is. */
+PACE_API pace_status pace_retain_for_capture(const pace_context* context, int32_t* count);
 
 #ifdef __cplusplus
 }

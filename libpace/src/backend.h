@@ -55,6 +55,9 @@ class GpuBackend : public Backend {
   virtual void synchronize(const pace_context& context, bool whole_device) const = 0;
   virtual void wait_for_stream(const pace_context& context, void* stream) const = 0;
   virtual bool is_capturing(const pace_context& context) const = 0;
+  virtual void* record_event(const pace_context& context) const = 0;
+  virtual bool query_event(const pace_context& context, void* event) const = 0;
+  virtual void retain_for_capture(const pace_context& context, int32_t* count) const = 0;
 
  protected:
   ~GpuBackend() = default;

@@ -30,7 +30,12 @@ void require_limits(const pace_table& table) {
 void require_consistent_modes(const pace_table& table) {
   PACE_REQUIRE(!table.reduction || !table.outside,
                "a range-reduced table covers the real line, so its outside mode must be extend");
+  const bool has_domain = table.domain_low != 0 || table.domain_high != 0;
+  PACE_REQUIRE(!has_domain || table.domain_low < table.domain_high,
+               "the table's domain is (%g, %g); expected low < high", table.domain_low,
+               table.domain_high);
   if (table.arithmetic != PACE_ARITHMETIC_PACE) {
+    PACE_REQUIRE(!has_domain, "only a hardware table has a domain apart from its outer points");
     PACE_REQUIRE(table.eps == 0, "eps is %g, but only the hardware's arithmetic has one",
                  table.eps);
     return;
@@ -43,6 +48,18 @@ void require_consistent_modes(const pace_table& table) {
 
 }  // namespace
 
+void require_serves(const pace_table& table, pace_role role) {
+  static const struct {
+    const char* name;
+    pace_reduction reduction;
+  } roles[] = {{"exp", PACE_REDUCE_EXP},
+               {"reciprocal", PACE_REDUCE_RECIPROCAL},
+               {"rsqrt", PACE_REDUCE_RSQRT}};
+  const auto& wanted = roles[role - PACE_ROLE_EXP];
+  PACE_REQUIRE(!table.reduction || table.reduction == wanted.reduction,
+               "the table given as %s is range-reduced for another function", wanted.name);
+}
+
 pace_table checked_fields(const pace_table* given) {
   PACE_REQUIRE(given, "the table is NULL");
   pace_table table = *given;
@@ -50,10 +67,14 @@ pace_table checked_fields(const pace_table* given) {
   require_dtype(table.coeffs_dtype, "coeffs");
   require_dtype(table.points_dtype, "points");
   require_enum(table.layout, PACE_STRIDED, "layout");
-  require_enum(table.outside, PACE_OUTSIDE_PERIODIC, "outside");
+  require_enum(table.outside, PACE_OUTSIDE_ZERO, "outside");
   require_enum(table.reduction, PACE_REDUCE_RSQRT, "reduction");
   require_enum(table.arithmetic, PACE_ARITHMETIC_PACE, "arithmetic");
+  require_enum(table.role, PACE_ROLE_RSQRT, "role");
+  for (const uint64_t word : table.reserved)
+    PACE_REQUIRE(word == 0, "the table's reserved fields are not 0: start from `= {0}`");
   require_consistent_modes(table);
+  if (table.role) require_serves(table, table.role);
   if (table.layout != PACE_STRIDED) {
     const int64_t size = size_of(table.coeffs_dtype);
     table.piece_stride = table.layout == PACE_AOS ? size * (table.degree + 1) : size;
@@ -85,6 +106,12 @@ pace_table checked_table(const pace_table* given, pace_dtype x_dtype) {
 }
 
 void require_accepts(const pace_table& table, pace_dtype x_dtype) {
+  if (table.role) {
+    PACE_REQUIRE(x_dtype == arithmetic_dtype(x_dtype, table.coeffs_dtype),
+                 "x has dtype %s, but a table in a role takes %s", name_of(x_dtype),
+                 name_of(arithmetic_dtype(x_dtype, table.coeffs_dtype)));
+    return;
+  }
   PACE_REQUIRE(table.arithmetic != PACE_ARITHMETIC_PACE || x_dtype == table.coeffs_dtype,
                "x has dtype %s, but this table follows the hardware in %s: convert x first",
                name_of(x_dtype), name_of(table.coeffs_dtype));

@@ -4,9 +4,8 @@ shared_library(
   'handlers.c',
   include_directories: pace_include,
   gnu_symbol_visibility: 'hidden',
-  # link_with would add a search path that only patchelf could take out of the wheel again.
-  # None is needed, as pypace has loaded libpace by then.
-  link_args: libpace.full_path(),
+  # link_with and install_rpath would need patchelf to set the wheel's search path.
+  link_args: [libpace.full_path(), '-Xlinker', '-rpath=$ORIGIN'],
   link_depends: libpace,
   install: true,
   install_dir: package_dir,

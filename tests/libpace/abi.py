@@ -12,7 +12,9 @@ import pypace
 HEADER = Path(pypace.get_include(), "pace.h")
 LIBRARY = Path(pypace.get_library_dir(), "libpace.so")
 DTYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
-OUTSIDE = {"extend": 0, "clamp": 1, "nan": 2, "periodic": 3}
+OUTSIDE = {"extend": 0, "clamp": 1, "nan": 2, "periodic": 3, "zero": 4}
+REDUCTIONS = {None: 0, "exp": 1, "reciprocal": 2, "sqrt": 3, "rsqrt": 4}
+ROLES = {None: 0, "exp": 1, "reciprocal": 2, "rsqrt": 3}
 
 
 def declarations():
@@ -51,10 +53,10 @@ class Caller:
         fields = [self.pointer(array), DTYPES[array.dtype.name], array.ndim, *vectors]
         return self.ffi.new("pace_array*", fields)
 
-    def table(self, coeffs, points, origins=None, outside="extend", plan_dtype=None):
+    def table(self, coeffs, points, origins=None, outside="extend", plan_dtype=None, **fields):
         """A raw table where the calls run, or only its plan for x of `plan_dtype`."""
         place = np.array if plan_dtype else self.library.array
-        table = self.ffi.new("pace_table*")
+        table = self.ffi.new("pace_table*", fields)
         table.pieces, table.degree = coeffs.shape[0], coeffs.shape[1] - 1
         table.coeffs, table.coeffs_dtype = self.pointer(place(coeffs)), DTYPES[coeffs.dtype.name]
         table.points, table.points_dtype = self.pointer(place(points)), DTYPES[points.dtype.name]
@@ -74,6 +76,16 @@ class Caller:
             )
             table.coeffs = table.points = table.origins = self.ffi.NULL
         return table
+
+    def fitted(self, table, plan_dtype, domain=None):
+        """The plan of one of pypace's tables, with this domain if it is the hardware's."""
+        fields = {"reduction": REDUCTIONS[table.reduction]}
+        if table.arithmetic == "pace":
+            low, high = domain or (0, 0)
+            fields |= {"arithmetic": 1, "domain_low": low, "domain_high": high}
+        held = table.definition
+        coeffs = held.coeffs.astype(table.dtype)
+        return self.table(coeffs, held.points, held.origins, table.outside, plan_dtype, **fields)
 
     def context(self, flags=0):
         backend = self.lib.PACE_CUDA if self.library.on_gpu else self.lib.PACE_CPU

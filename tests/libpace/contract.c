@@ -154,6 +154,7 @@ static void test_enums(int32_t unknown) {
   CHECK_REFUSED(table.coeffs_dtype = unknown, evaluate());
   CHECK_REFUSED(table.points_dtype = unknown, evaluate());
   CHECK_REFUSED(table.outside = unknown, evaluate());
+  CHECK_REFUSED(table.role = unknown, evaluate());
   CHECK_REFUSED(table.reduction = unknown, evaluate());
   CHECK_REFUSED(table.arithmetic = unknown, evaluate());
   CHECK_REFUSED(x.dtype = y.dtype = unknown, evaluate());
@@ -170,6 +171,10 @@ static void test_bad_tables(void) {
   CHECK_REFUSED(table.points = with_nan, pace_check_table(&table));
   CHECK(strchr(pace_last_error(), '2') != NULL);
   CHECK_REFUSED((table.points = unbounded, table.outside = PACE_OUTSIDE_PERIODIC), evaluate());
+  CHECK_REFUSED(table.reserved[11] = 1, evaluate());
+  CHECK_REFUSED(table.domain_high = 1, evaluate());
+  CHECK_REFUSED((table.arithmetic = PACE_ARITHMETIC_PACE, table.domain_low = 1), evaluate());
+  CHECK_REFUSED((table.reduction = PACE_REDUCE_SQRT, table.role = PACE_ROLE_RSQRT), evaluate());
   CHECK_REFUSED((table.reduction = PACE_REDUCE_EXP, table.outside = PACE_OUTSIDE_NAN), evaluate());
   CHECK_REFUSED((table.arithmetic = PACE_ARITHMETIC_PACE, table.origins = kPoints), evaluate());
   CHECK_REFUSED((table.arithmetic = PACE_ARITHMETIC_PACE, x.dtype = y.dtype = PACE_FLOAT16),

@@ -116,7 +116,7 @@ static pace_table random_table(void) {
     const size_t size = table.coeffs_dtype == PACE_FLOAT64 ? 8 : 4;
     table.origins = random_block((size_t)table.pieces * size);
   }
-  if (below(3) == 0) table.outside = below(4);
+  if (below(3) == 0) table.outside = below(5);
   if (below(3) == 0) table.reduction = below(5);
   if (below(4) == 0) table.derivative = below(PACE_MAX_DERIVATIVE + 1);
   table.arithmetic = below(6) == 0;

@@ -1,5 +1,7 @@
 """The C ABI against the oracle, on both back ends: plans, workspaces and gradients."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -11,16 +13,6 @@ from helpers import assert_same_bits, probes, random_table, random_values
 each_form = pytest.mark.parametrize("planned", [False, True], ids=["raw", "plan"])
 
 
-@pytest.fixture
-def c(backend):
-    return Caller(backend)
-
-
-@pytest.fixture
-def gpu():
-    return Caller(libraries.get("cupy"))
-
-
 def evaluate(c, table, x, context):
     """The status, and an output that started as 77s."""
     array, out = c.library.array(x), c.library.array(np.full(x.shape, 77, x.dtype))
@@ -29,7 +21,7 @@ def evaluate(c, table, x, context):
 
 
 @pytest.mark.parametrize("way", ["workspace", "no workspace", "plan", "scan", "trusted"])
-@pytest.mark.parametrize("outside", ["extend", "clamp", "nan"])
+@pytest.mark.parametrize("outside", ["extend", "clamp", "nan", "zero"])
 def test_every_way_gives_the_same_bits(c, rng, dtype, way, outside):
     coeffs, points = random_table(rng, 100, 5)
     options = {"origins": points[:-1], "outside": outside}
@@ -87,7 +79,7 @@ def assert_within(actual, reference, tolerance, floor=0.0):
         (1, 0, 1, "extend"),
         (16, 3, 1001, "clamp"),
         (16, 3, 140_001, "extend"),
-        (256, 3, 140_001, "clamp"),
+        (256, 3, 140_001, "zero"),
         (61, 9, 40_001, "extend"),
         (9000, 4, 40_001, "extend"),
     ],
@@ -187,3 +179,26 @@ def test_uploading_and_capture_without_the_runtime(gpu):
     with gpu.library.capture(stream):
         gpu.check(gpu.lib.pace_is_capturing(context, capturing))
         assert (gpu.lib.pace_upload(*upload), capturing[0]) == (gpu.lib.PACE_ERROR_CAPTURE, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.pooled
+def test_events_and_graphs_tell_when_memory_is_free(gpu):
+    (stream, handle), context = gpu.library.new_stream(), gpu.context()
+    context.stream = gpu.ffi.cast("void*", handle)
+    event, done, graphs = gpu.ffi.new("void**"), gpu.ffi.new("int32_t*"), gpu.ffi.new("int32_t*")
+    gpu.check(gpu.lib.pace_record_event(context, event))
+    gpu.check(gpu.lib.pace_retain_for_capture(context, graphs))
+    stream.synchronize()
+    assert graphs[0] == 0
+    stream.begin_capture()
+    gpu.check(gpu.lib.pace_query_event(gpu.context(), event[0], done))
+    assert gpu.lib.pace_record_event(context, event) == gpu.lib.PACE_ERROR_CAPTURE
+    gpu.check(gpu.lib.pace_retain_for_capture(context, graphs))
+    graph = stream.end_capture()
+    assert (done[0], graphs[0]) == (1, 1)
+    del graph
+    deadline = time.monotonic() + 10
+    while graphs[0] and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert graphs[0] == 0

@@ -72,6 +72,7 @@ pace_status pace_gradient(const pace_table* given, const pace_array* x_array,
       if (grad_x.count) backend.evaluate(slope, geometry, context);
       return;
     }
+    PACE_REQUIRE(!slope.role, "a table in a role has no gradient for its coefficients");
     const CoeffArray sums = checked_sums(grad_coeffs, slope);
     for (const View* other : {&x, &grad_out, &grad_x}) grad_coeffs.require_apart_from(*other);
     backend.inspect({{grad_coeffs.name, grad_coeffs.data}}, context);

@@ -8,11 +8,10 @@ using namespace pace;
 
 namespace {
 
-pace_table checked_row_table(const pace_table* given, pace_reduction role, const char* name,
+pace_table checked_row_table(const pace_table* given, pace_role role, const char* name,
                              pace_dtype dtype, const View& out, const pace_context& context) {
   const pace_table table = checked_table(given, dtype);
-  PACE_REQUIRE(!table.reduction || table.reduction == role,
-               "the table given as %s is range-reduced for another function", name);
+  require_serves(table, role);
   PACE_REQUIRE(table.derivative == 0, "the table given as %s is a derivative", name);
   require_apart(out, table);
   backend_of(context).inspect(table, context);
@@ -51,7 +50,7 @@ pace_status normalize(const pace_table* given, const pace_array* x_array,
     PACE_REQUIRE(eps >= 0 && !is_infinite(eps), "eps is %g; expected a finite number >= 0", eps);
     const pace_dtype dtype = arithmetic_dtype(checked_fields(given).coeffs_dtype, x.dtype);
     const pace_table rsqrt =
-        checked_row_table(given, PACE_REDUCE_RSQRT, "rsqrt", dtype, out, context);
+        checked_row_table(given, PACE_ROLE_RSQRT, "rsqrt", dtype, out, context);
     const Line line = checked_line(x, out, x.ndim - 1, context);
     const Norm norm{checked_columns(weight, line, out, context),
                     checked_columns(bias, line, out, context), eps, centred};
@@ -74,9 +73,8 @@ pace_status pace_softmax(const pace_table* given_exp, const pace_table* given_re
     if (axis < 0) axis += x.ndim;
     const pace_dtype dtype =
         softmax_dtype(checked_fields(given_exp), checked_fields(given_reciprocal), x.dtype);
-    const pace_table exp =
-        checked_row_table(given_exp, PACE_REDUCE_EXP, "exp", dtype, out, context);
-    const pace_table reciprocal = checked_row_table(given_reciprocal, PACE_REDUCE_RECIPROCAL,
+    const pace_table exp = checked_row_table(given_exp, PACE_ROLE_EXP, "exp", dtype, out, context);
+    const pace_table reciprocal = checked_row_table(given_reciprocal, PACE_ROLE_RECIPROCAL,
                                                     "reciprocal", dtype, out, context);
     const Line line = checked_line(x, out, axis, context);
     if (x.count == 0) return;

@@ -80,3 +80,27 @@ pace_status pace_is_capturing(const pace_context* given, int32_t* capturing) {
     *capturing = gpu_backend().is_capturing(context);
   });
 }
+
+pace_status pace_record_event(const pace_context* given, void** event) {
+  return guarded([&] {
+    const pace_context context = checked_gpu_context(given);
+    PACE_REQUIRE(event, "event is NULL");
+    *event = gpu_backend().record_event(context);
+  });
+}
+
+pace_status pace_query_event(const pace_context* given, void* event, int32_t* done) {
+  return guarded([&] {
+    const pace_context context = checked_gpu_context(given);
+    PACE_REQUIRE(event && done, "event or done is NULL");
+    *done = gpu_backend().query_event(context, event);
+  });
+}
+
+pace_status pace_retain_for_capture(const pace_context* given, int32_t* count) {
+  return guarded([&] {
+    const pace_context context = checked_gpu_context(given);
+    PACE_REQUIRE(count, "count is NULL");
+    gpu_backend().retain_for_capture(context, count);
+  });
+}

@@ -21,6 +21,16 @@ PACE_HD constexpr pace_dtype arithmetic_dtype(pace_dtype a, pace_dtype b) {
   return a == PACE_FLOAT64 || b == PACE_FLOAT64 ? PACE_FLOAT64 : PACE_FLOAT32;
 }
 
+PACE_HD constexpr double least_normal(pace_dtype dtype) {
+  return dtype == PACE_FLOAT64 ? 0x1p-1022 : dtype == PACE_FLOAT16 ? 0x1p-14 : 0x1p-126;
+}
+
+PACE_HD constexpr double greatest_finite(pace_dtype dtype) {
+  if (dtype == PACE_FLOAT16) return 65504;
+  if (dtype == PACE_BFLOAT16) return 0x1.fep127;
+  return dtype == PACE_FLOAT32 ? Ieee<float>::kMax : Ieee<double>::kMax;
+}
+
 PACE_HD float from_float16(uint16_t bits) {
 #ifdef __CUDA_ARCH__
   float value;

@@ -63,18 +63,34 @@ struct LimitStep {
   }
 };
 
+#ifdef __CUDA_ARCH__
+// a * b + c rounded once to a 16-bit format, which holds all three.
+PACE_HD float fused_in_16_bits(float a, float b, float c, pace_dtype format) {
+  // Of the two floats around the exact result, the odd one rounds as that result does.
+  const float below = __fmaf_rd(a, b, c), above = __fmaf_ru(a, b, c);
+  return round_to(bits_of(below) & 1 ? below : above, format);
+}
+#endif
+
 // A step rounded once to `format`, which holds the operands and is narrower than T.
 struct NarrowStep {
   pace_dtype format;
 
   template <class T>
   PACE_HD T operator()(T sum, T t, T coefficient) const {
+    return (sum == 0) & is_infinite(t) ? coefficient : rounded(sum, t, coefficient);
+  }
+
+  template <class T>
+  PACE_HD T rounded(T sum, T t, T coefficient) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(T) == 4) return fused_in_16_bits(sum, t, coefficient, format);
+#endif
     const double product = double(sum) * t;  // exact
     const double total = product + coefficient;
     const double added = total - product;
     const double lacking = (product - (total - added)) + (coefficient - added);
-    const T rounded = T(round_to(round_to_odd(total, lacking), format));
-    return (sum == 0) & is_infinite(t) ? coefficient : rounded;
+    return T(round_to(round_to_odd(total, lacking), format));
   }
 };
 

@@ -93,10 +93,11 @@ struct PlanRef {
   PlanLayout layout;
   int order;
   pace_dtype format;
+  pace_role role;
 
   PACE_HD static PlanRef of(const pace_table& table, const void* plan) {
     return {static_cast<const char*>(plan), plan_layout<T>(table), table.derivative,
-            format_of<T>(table)};
+            format_of<T>(table), table.role};
   }
 
   PACE_HD int words_per_piece() const {

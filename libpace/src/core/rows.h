@@ -6,7 +6,7 @@
 //   write(f, norm)        stores f(value), through the norm's weight and bias unless null
 #pragma once
 
-#include "core/evaluate.h"
+#include "core/roles.h"
 
 namespace pace {
 
@@ -69,44 +69,6 @@ template <class T>
 struct SumOfSquares : Sum<T> {
   Deviation<T> deviation;
   PACE_HD T add(T total, T value) const { return fused(deviation(value), deviation(value), total); }
-};
-
-// An exp table as softmax uses it: on differences that are <= 0, and exactly 0 below a cutoff.
-// That leaves nothing for the general rules to do.
-template <class Table, class T>
-class SoftmaxExp {
- public:
-  PACE_HD explicit SoftmaxExp(const Table& table)
-      : pieces_(table),
-        reduced_(table.switches.mode == Mode::kExp),
-        cutoff_(reduced_ ? ExpConstants<T>::kLeast
-                         : larger(ExpConstants<T>::kLeast, table.bounds->lowest)) {
-    pieces_.switches.mode = Mode::kExtend;
-    pieces_.order = 0;
-  }
-
-  // The results come in this unit.
-  PACE_HD T unit() const { return reduced_ ? power_of_two<T>(-kLift) : T(1); }
-
-  // Whatever is computed for a difference below the cutoff is discarded.
-  template <int N>
-  PACE_HD void operator()(T greatest, T (&values)[N]) const {
-    T difference[N], t[N];
-    PACE_EACH(e, N) t[e] = difference[e] = values[e] - greatest;
-    if (reduced_) PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
-    evaluate<Infinities::kIgnored>(pieces_, t, values);
-    if (reduced_)
-      PACE_EACH(e, N) values[e] *= power_of_two<T>(reduce_exp(difference[e]).exponent + kLift);
-    PACE_EACH(e, N) values[e] = difference[e] < cutoff_ ? T(0) : values[e];
-  }
-
- private:
-  // Keeps the power of two a normal number, so that one product applies it.
-  static constexpr int kLift = Ieee<T>::kBias / 2;
-
-  Table pieces_;
-  bool reduced_;
-  T cutoff_;
 };
 
 template <class T, class Row, class Exp, class Reciprocal>

@@ -7,15 +7,25 @@
 namespace pace {
 
 // pace_outside's values, then pace_reduction's: a table has at most one of the two.
-enum class Mode : int32_t { kExtend, kClamp, kNan, kPeriodic, kExp, kReciprocal, kSqrt, kRsqrt };
+enum class Mode : int32_t {
+  kExtend,
+  kClamp,
+  kNan,
+  kPeriodic,
+  kZero,
+  kExp,
+  kReciprocal,
+  kSqrt,
+  kRsqrt
+};
 
 PACE_HD Mode mode_of(const pace_table& table) {
-  return Mode(table.reduction ? int(Mode::kPeriodic) + table.reduction : table.outside);
+  return Mode(table.reduction ? int(Mode::kZero) + table.reduction : table.outside);
 }
 
 template <class T>
 struct Bounds {
-  T lowest, highest;  // x between these is inside
+  T lowest, highest;  // x between these is inside; for the hardware, its domain
   T first, last;      // where x outside goes: to them if clamped, between them if periodic
   T eps, eps_const;   // the hardware's
   double start, period;
@@ -67,7 +77,7 @@ PACE_HD void map_arguments(Mode mode, const Bounds<T>& stored, const T (&x)[N], 
     PACE_EACH(e, N) t[e] = is_outside(bounds, x[e]) ? kNan<T> : x[e];
   } else if (mode == Mode::kExp) {
     PACE_EACH(e, N) t[e] = reduce_exp(clamp_for_exp(x[e])).argument;
-  } else if (mode == Mode::kClamp) {
+  } else if (mode == Mode::kClamp || mode == Mode::kZero) {
     PACE_EACH(e, N) {
       t[e] = x[e] < bounds.lowest ? bounds.first : (x[e] > bounds.highest ? bounds.last : x[e]);
     }
@@ -101,7 +111,7 @@ template <class T, int N>
 PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order, const T (&x)[N],
                           T (&y)[N]) {
   const Mode mode = switches.mode;
-  if (mode == Mode::kClamp && order > 0) {
+  if (mode == Mode::kZero || (mode == Mode::kClamp && order > 0)) {
     const Bounds<T> bounds = stored;
     PACE_EACH(e, N) y[e] = is_outside(bounds, x[e]) ? T(0) : y[e];
   } else if (mode == Mode::kExp) {

@@ -40,17 +40,18 @@ template <class T>
 void evaluate_in(const pace_table& table, const Geometry& geometry) {
   const pace_dtype dtype = geometry.dtype();
   ReadyTable<T> ready(table, dtype, geometry.count());
-  if (size_of(dtype) == 2 && table.derivative == 0)
-    ready.use_answers(table, dtype, geometry.count());
-  const auto evaluate = kernels<T>().evaluate;
+  const pace_dtype input = table.role == PACE_ROLE_EXP ? ready.table().format : dtype;
+  if (size_of(input) == 2 && table.derivative == 0)
+    ready.use_answers(table, input, geometry.count());
+  const auto evaluate = [&](const Run& run) {
+    table.role ? kernels<T>().evaluate_in_role(ready.table(), table.role, run)
+               : kernels<T>().evaluate(ready.table(), run);
+  };
   const bool quick = ready.table().columns || ready.table().answers;  // so threads pay later
   geometry.for_each_part([&](const Elements& part) {
     const int64_t count = part.space.count;
     share_out(thread_count(quick ? count / 2 : count), count, kGrain,
-              [&](int, int64_t begin, int64_t end) {
-                for_each_run(part, begin, end,
-                             [&](const Run& run) { evaluate(ready.table(), run); });
-              });
+              [&](int, int64_t begin, int64_t end) { for_each_run(part, begin, end, evaluate); });
   });
 }
 

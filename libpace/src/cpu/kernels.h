@@ -101,6 +101,7 @@ template <class T>
 struct Kernels {
   int most_in_tree, most_in_columns;  // pieces
   void (*evaluate)(const CpuTable<T>& table, const Run& run);
+  void (*evaluate_in_role)(const CpuTable<T>& table, pace_role role, const Run& run);
   void (*differentiate)(const CpuTable<T>& slope, const Run& run, Sums sums);
   void (*widen)(pace_dtype dtype, const char* source, int64_t count, T* values);
   void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);

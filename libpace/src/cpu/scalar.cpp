@@ -8,7 +8,8 @@ namespace {
 
 template <class T>
 void evaluate_element(const RawTable<T>& table, const Elements& part, int64_t index) {
-  T y[1] = {evaluate_one(table, load<T>(part.space.address(part.x, index), part.dtype))};
+  const T x = load<T>(part.space.address(part.x, index), part.dtype);
+  T y[1] = {evaluate_in_role(table, table.table->role, x)};
   if (part.gate.data) {
     const T gate[1] = {load<T>(part.space.address(part.gate, index), part.dtype)};
     apply_gate(part.dtype, table.order, gate, y);

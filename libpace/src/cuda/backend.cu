@@ -55,9 +55,14 @@ void evaluate_part(const Launcher& launcher, const pace_table& table, const Elem
     return launch_answers(launcher, table.plan ? own_plan<T>(table).answers() : fresh, part, aids);
   }
   const PlanRef<T> plan = plan_for<T>(launcher, table, part.dtype, context);
-  const bool done = aligned && !narrow && with_stored_type<T>(part.dtype, [&](auto stored) {
-                      return launch_staged<decltype(stored)>(launcher, plan, part, aids);
-                    });
+  if constexpr (sizeof(T) == 4) {
+    if (aligned && table.role == PACE_ROLE_EXP && launch_exp_role(launcher, plan, part, aids))
+      return;
+  }
+  const bool done =
+      aligned && !narrow && !table.role && with_stored_type<T>(part.dtype, [&](auto stored) {
+        return launch_staged<decltype(stored)>(launcher, plan, part, aids);
+      });
   if (!done) launch_planned(launcher, plan, part);
 }
 
@@ -73,6 +78,17 @@ struct GradientWorkspace {
     slots = sum_slots(device, most_sums, count, context.flags & PACE_DETERMINISTIC);
     bytes = sums_offset + sizeof(double) * slots * most_sums;
   }
+};
+
+// While it lives, this thread's CUDA calls cannot spoil a capture that another thread has begun.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "relaxing captures"); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 class Cuda final : public GpuBackend {
@@ -190,6 +206,7 @@ class Cuda final : public GpuBackend {
       fail(PACE_ERROR_CAPTURE,
            "host memory cannot be uploaded while a CUDA graph is being captured");
     }
+    const RelaxedCapture relaxed;
     check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyHostToDevice, launcher.stream()),
           "uploading");
     // Elsewhere the driver has taken a copy of pageable memory by now.
@@ -202,6 +219,7 @@ class Cuda final : public GpuBackend {
       fail(PACE_ERROR_CAPTURE,
            "a stream cannot be waited for while a CUDA graph is being captured");
     }
+    const RelaxedCapture relaxed;
     check(whole_device ? cudaDeviceSynchronize() : cudaStreamSynchronize(launcher.stream()),
           "waiting for the GPU");
   }
@@ -223,6 +241,48 @@ class Cuda final : public GpuBackend {
 
   bool is_capturing(const pace_context& context) const override {
     return Launcher(context).is_capturing();
+  }
+
+  void* record_event(const pace_context& context) const override {
+    const Launcher launcher(context);
+    if (launcher.is_capturing())
+      fail(PACE_ERROR_CAPTURE, "an event cannot be recorded while a CUDA graph is being captured");
+    const RelaxedCapture relaxed;
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+    const cudaError_t result = cudaEventRecord(event, launcher.stream());
+    if (result) cudaEventDestroy(event);
+    check(result, "recording an event");
+    return event;
+  }
+
+  bool query_event(const pace_context& context, void* event) const override {
+    const Launcher launcher(context);
+    const RelaxedCapture relaxed;
+    const cudaError_t result = cudaEventQuery(cudaEvent_t(event));
+    if (result == cudaErrorNotReady) return false;
+    check(result, "querying an event");
+    check(cudaEventDestroy(cudaEvent_t(event)), "destroying an event");
+    return true;
+  }
+
+  void retain_for_capture(const pace_context& context, int32_t* count) const override {
+    const Launcher launcher(context);
+    cudaStreamCaptureStatus status;
+    cudaGraph_t graph;
+    check(cudaStreamGetCaptureInfo(launcher.stream(), &status, nullptr, &graph),
+          "querying the stream");
+    if (status != cudaStreamCaptureStatusActive) return;
+    const cudaHostFn_t release = [](void* counter) {
+      __atomic_fetch_sub(static_cast<int32_t*>(counter), 1, __ATOMIC_RELEASE);
+    };
+    cudaUserObject_t object;
+    check(cudaUserObjectCreate(&object, count, release, 1, cudaUserObjectNoDestructorSync),
+          "making an object for the graph");
+    __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
+    const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+    if (result) cudaUserObjectRelease(object);
+    check(result, "attaching an object to the graph");
   }
 };
 

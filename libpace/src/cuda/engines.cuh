@@ -2,6 +2,7 @@
 // Engine::run together, which hands the engine to the loop of feed.cuh.
 #pragma once
 
+#include "core/roles.h"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {
@@ -57,6 +58,46 @@ struct TableEngine {
     evaluate(table, x, y);
     if (has_gate) return narrow_gated<S>(y, gate, dtype, table.order, packs);
     narrow<S>(y, dtype, packs);
+  }
+};
+
+// A staged table whose steps are rounded to a 16-bit format.
+template <pace_dtype kFormat>
+struct NarrowTable : ArrangedTable<float> {
+  static constexpr bool kMayBeNarrow = true;
+  static constexpr pace_dtype format = kFormat;
+};
+
+// float32 x through a table in the role of softmax's exp.
+struct ExpRoleEngine {
+  using Stored = float;
+  using Source = Staging<float>;
+  static constexpr int kPacks = kLoadsInFlight;
+
+  ArrangedTable<float> table;
+  pace_dtype format;
+
+  template <class Loop>
+  PACE_DEVICE static void run(const Source& source, pace_dtype, Loop loop) {
+    loop(ExpRoleEngine{staged_table(source), source.plan.format});
+  }
+
+  template <class Unit>
+  PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
+                              const Unit&) const {
+    float x[kPacks * 4], y[kPacks * 4];
+    widen<float>(packs, PACE_FLOAT32, x);
+    const auto apply = [&](auto in_format) {
+      const SoftmaxExp<decltype(in_format), float> exp(in_format);
+      evaluate_exp_role(exp, exp.unit(), x, y);
+    };
+    if (format == PACE_FLOAT32) {
+      apply(table);
+    } else {
+      with_constant<uint16_t>(format, [&](auto known) { apply(NarrowTable<known.value>{table}); });
+    }
+    if (has_gate) return narrow_gated<float>(y, gate, PACE_FLOAT32, table.order, packs);
+    narrow<float>(y, PACE_FLOAT32, packs);
   }
 };
 

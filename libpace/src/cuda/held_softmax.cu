@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kMostThreads<kDtype>)
     share.for_each([&](auto& row) { softmax_row<float>(row, exp, exp.unit(), reciprocal); });
   };
   ArrangedTable<float> table = staging.table(shared);
+  table.order = 0;
   table.switches.hardware = false;
   if (QuickExp::rearrange(table, staging.plan.layout.pieces, *quick))
     return run(QuickExp(table, *quick));

@@ -38,6 +38,8 @@ bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Eleme
                    FeedAids aids);
 bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
                         FeedAids aids);
+bool launch_exp_role(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
+                     FeedAids aids);
 void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
                     FeedAids aids);
 
@@ -64,7 +66,7 @@ struct NormPlan {
 };
 
 inline bool suits_held_rows(const pace_table& table) {
-  return table.arithmetic == PACE_ARITHMETIC_WIDE && table.outside != PACE_OUTSIDE_PERIODIC;
+  return table.arithmetic == PACE_ARITHMETIC_WIDE && table.outside <= PACE_OUTSIDE_NAN;
 }
 
 // held_softmax.cu and held_norm.cu: each row stays in registers. False if these rows cannot.

@@ -18,8 +18,13 @@ foreach architecture : architectures
   names += code
   cuda_args += '-gencode=arch=compute_@0@,code=@1@'.format(architecture, code)
 endforeach
-names += 'compute_' + architectures[-1]
-cuda_args += '-gencode=arch=@0@,code=@0@'.format(names[-1])
+# The driver compiles PTX for a GPU that has no machine code: 80's for Jetson, the last for new GPUs.
+foreach architecture : architectures
+  if architecture in ['80', architectures[-1]]
+    names += 'compute_' + architecture
+    cuda_args += '-gencode=arch=@0@,code=@0@'.format(names[-1])
+  endif
+endforeach
 architecture_names = ' '.join(names)
 
 defines += '-DPACE_CUDA_ARCHITECTURES="@0@"'.format(architecture_names)

@@ -7,12 +7,12 @@ namespace {
 
 // With no x, each element's index gives the bits of its x.
 template <class T, class Table>
-PACE_DEVICE void evaluate_elements(const Table& table, const Elements& part) {
+PACE_DEVICE void evaluate_elements(const Table& table, pace_role role, const Elements& part) {
   const Space& space = part.space;
   for (int64_t i = thread_in_grid(); i < space.count; i += threads_in_grid()) {
     const T x = part.x.data ? load<T>(space.address(part.x, i), part.dtype)
                             : T(from_16_bits(uint16_t(i), part.dtype));
-    T y[1] = {evaluate_one(table, x)};
+    T y[1] = {evaluate_in_role(table, role, x)};
     if (part.gate.data) {
       const T gate[1] = {load<T>(space.address(part.gate, i), part.dtype)};
       apply_gate(part.dtype, table.order, gate, y);
@@ -26,12 +26,12 @@ __global__ void raw_kernel(const __grid_constant__ pace_table table,
                            const __grid_constant__ Elements part, const bool linear_scan) {
   __shared__ Rules<T> rules;
   check_and_make_rules(table, part.dtype, rules);
-  evaluate_elements<T>(RawTable<T>(table, rules, linear_scan), part);
+  evaluate_elements<T>(RawTable<T>(table, rules, linear_scan), table.role, part);
 }
 
 template <class T>
 __global__ void planned_kernel(const PlanRef<T> plan, const __grid_constant__ Elements part) {
-  evaluate_elements<T>(PlannedTable<T>(plan), part);
+  evaluate_elements<T>(PlannedTable<T>(plan), plan.role, part);
 }
 
 __global__ void copy_kernel(const __grid_constant__ Elements part) {

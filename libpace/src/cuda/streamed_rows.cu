@@ -102,13 +102,14 @@ struct StreamedRow {
 template <class T>
 PACE_DEVICE void process(StreamedRow<T> row, const SoftmaxPlans<T>& plans, int64_t) {
   const SoftmaxExp<PlannedTable<T>, T> exp{PlannedTable<T>(plans.exp)};
-  softmax_row<T>(row, exp, exp.unit(), [&](T sum) { return row_scale(plans.reciprocal, sum); });
+  softmax_row<T>(row, exp, exp.unit(),
+                 [&](T sum) { return row_scale(plans.reciprocal, false, sum); });
 }
 
 template <class T>
 PACE_DEVICE void process(StreamedRow<T> row, const NormPlan<T>& plan, int64_t width) {
   normalize_row(row, 1 / T(width), plan.norm,
-                [&](T variance) { return row_scale(plan.rsqrt, variance); });
+                [&](T variance) { return row_scale(plan.rsqrt, true, variance); });
 }
 
 template <class T, class Plans>

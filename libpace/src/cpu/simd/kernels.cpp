@@ -5,11 +5,17 @@
 namespace pace::cpu {
 
 template <class T>
-static constexpr Kernels<T> kKernels{kMostInTree,     kColumnVectors * kLanes<T>,
-                                     evaluate_run<T>, differentiate_run<T>,
-                                     widen<T>,        narrow<T>,
-                                     process_rows<T>, process_panel<T>,
-                                     to_panel<T>,     from_panel<T>};
+static constexpr Kernels<T> kKernels{kMostInTree,
+                                     kColumnVectors * kLanes<T>,
+                                     evaluate_run<T>,
+                                     evaluate_run_in_role<T>,
+                                     differentiate_run<T>,
+                                     widen<T>,
+                                     narrow<T>,
+                                     process_rows<T>,
+                                     process_panel<T>,
+                                     to_panel<T>,
+                                     from_panel<T>};
 
 const InstructionSet isa::PACE_ISA{kIsaName, kKernels<float>, kKernels<double>};
 

@@ -117,7 +117,7 @@ PACE_STAGE void process_from(int index, const RowTask<T>& task, const RowMemory<
     if (index + 1 < count) {
       process_from(index + 1, task, rows, count, totals, scales);
     } else {
-      evaluate_batches(*task.scale, totals, kBatch, scales);
+      scale_batch(*task.scale, !task.exp, totals, scales);
     }
     return scales[index];
   };

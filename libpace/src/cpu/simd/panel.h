@@ -106,7 +106,7 @@ void process_panel(const RowTask<T>& task, T* values, const Upcoming& upcoming) 
   Panel<T> panel(task, values, upcoming);
   const auto scale = [&](const Abreast<T>& total) {
     Abreast<T> result;
-    evaluate_batches(*task.scale, total.row, kBatch, result.row);
+    scale_batch(*task.scale, !task.exp, total.row, result.row);
     return result;
   };
   if (!task.exp) return normalize_row(panel, Abreast<T>(1 / T(task.width)), task.norm, scale);

@@ -66,5 +66,33 @@ PACE_INLINE T unit_of(const CpuTable<T>& exp) {
   return SoftmaxExp<BatchTable<T>, T>(BatchTable<T>(exp)).unit();
 }
 
+// The reciprocal, or the rsqrt if `root`, of a batch of sums or variances.
+template <class T>
+PACE_STAGE void scale_batch(const CpuTable<T>& table, bool root, const Batch<T>& x, Batch<T>& y) {
+  evaluate_scaled(BatchTable<T>(table), root, x, y,
+                  [&](const Batch<T>& t, Batch<T>& at) { evaluate_batches(table, t, kBatch, at); });
+}
+
+// The run's dtype is T.
+template <class T>
+void evaluate_run_in_role(const CpuTable<T>& table, pace_role role, const Run& run) {
+  alignas(kVectorBytes) const Batch<T> zeros = {};
+  for (int64_t first = 0; first < run.count; first += kBatch) {
+    const int64_t at = first * sizeof(T);
+    alignas(kVectorBytes) Batch<T> x, y;
+    prefetch<T>(run.x + at, kAhead);
+    copy_batch<T>(run.x + at, x);
+    const auto exp = [&](T, Batch<T>& values) {
+      weigh(table, zeros, {values, values, kBatch, {run.x, run.out, 0}});
+    };
+    if (role == PACE_ROLE_EXP) {
+      evaluate_exp_role(exp, unit_of(table), x, y);
+    } else {
+      scale_batch(table, role == PACE_ROLE_RSQRT, x, y);
+    }
+    gate_and_store(run, table.order, at, y);
+  }
+}
+
 }  // namespace
 }  // namespace pace::cpu
