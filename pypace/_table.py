@@ -11,6 +11,7 @@ import numpy as np
 from pypace._frameworks import call, operators_for
 from pypace._io import scipy
 from pypace._io.plot import Curve, plot
+from pypace._io.pwpa import to_pwpa
 from pypace._runtime.compilers import not_compiled
 from pypace._runtime.plans import Plans
 from pypace._runtime.site import host_values
@@ -36,7 +37,8 @@ class Table:
         partition_points: (P+1,), non-decreasing. Only the outer two may be infinite.
         origins: (P,). Piece i is evaluated at `x - origins[i]`, which keeps a table far from zero
             accurate. Origins that float32 cannot hold make the table float64.
-        outside: What x beyond the outer points gets: "extend", "clamp", "nan" or "periodic".
+        outside: What x beyond the outer points gets: "extend", "clamp", "nan", "zero" or
+            "periodic".
 
     >>> relu = Table([[0, 0], [1, 0]], [-9, 0, 9])
     >>> relu([-2.0, 3.0])
@@ -123,25 +125,27 @@ class Table:
         return self.from_definition(algebra.derivative(self.definition, order)) if order else self
 
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Arguments for `pwpa`: coeffs (P, D+1) in powers of x itself, and points (P+1,).
+        """Arguments for `pwpa`: coeffs (N, D+1) in powers of x itself, and points (N+1,).
 
-        The coefficients are float64 where the table's dtype would lose accuracy. `pwpa` always
-        extends the end pieces, whatever the table's `outside`.
+        The coefficients are float64 where the table's dtype would lose accuracy. The modes "clamp",
+        "nan" and "zero" become constant pieces beyond the outer points.
 
         Raises:
-            ValueError: Even float64 would lose accuracy, or the table is range-reduced or the
-                hardware unit's.
+            ValueError: Even float64 would lose accuracy, or the table is periodic, range-reduced
+                or the hardware unit's.
 
         >>> Table([[1, 0, 0]], [2, 4], origins=[3]).to_pwpa()
         (array([[ 1., -6.,  9.]]), array([2., 4.]))
         """
-        return algebra.to_pwpa(self.definition, self._error, self._max_error)
+        return to_pwpa(self.definition, self._error, self._max_error)
 
     @classmethod
     def from_scipy(cls, spline: Any) -> Table:
-        """A float64 table from a scalar `PPoly` (such as `CubicSpline`), `BPoly` or `BSpline`.
+        """A float64 table that is one of SciPy's scalar splines, to rounding.
 
-        It keeps the spline's extrapolation mode, and its side at every breakpoint.
+        `spline` is a `PPoly` (such as `CubicSpline`), `BPoly`, `BSpline` or `UnivariateSpline`, or
+        the tuple (t, c, k) from `splrep`. The table keeps its extrapolation mode, and its side at
+        every breakpoint. A piece of high degree is split where that keeps digits.
 
         >>> from scipy.interpolate import CubicSpline
         >>> Table.from_scipy(CubicSpline([2, 3, 4, 5], [4, 9, 16, 25]))([3.5])
@@ -151,6 +155,8 @@ class Table:
 
     def to_scipy(self) -> Any:
         """The table as a `scipy.interpolate.PPoly`, for integrals and roots.
+
+        A piece is split where SciPy's form of it would lose digits.
 
         >>> float(Table([[2, 0]], [0, 3]).to_scipy().integrate(0, 3))
         9.0
@@ -217,7 +223,7 @@ class Table:
 
     @property
     def outside(self) -> str:
-        """What x beyond the outer points gets: "extend", "clamp", "nan" or "periodic"."""
+        """What x beyond the outer points gets: "extend", "clamp", "nan", "zero" or "periodic"."""
         return self.definition.modes.outside
 
     @property

@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from pypace._spec.algebra import origins_of, plain_pieces, recentred
 from pypace._spec.definition import Definition
-from pypace._spec.modes import Modes
+from pypace._spec.floats import Floats
+from pypace._spec.polynomials import Polynomials, split_until_accurate
+from pypace._spec.shapes import require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from pypace._spec.polynomials import Indices
+
+_FITPACK_OUTSIDE = ("extend", "zero", "nan", "clamp")  # by `ext`; NaN stands for its "raise"
 
 
 @keeping_subnormals()
+@np.errstate(all="ignore")
 def from_scipy(spline: Any) -> Definition:
     from scipy import interpolate
 
+    if isinstance(spline, interpolate.UnivariateSpline):
+        knots, controls = spline.get_knots(), spline.get_coeffs()
+        degree = controls.size - knots.size + 1
+        pieces = _from_bspline(np.pad(knots, degree, "edge"), controls, degree, keep_ends=False)
+        return pieces.definition(_FITPACK_OUTSIDE[spline.ext])
+    is_tuple = isinstance(spline, tuple | list) and len(spline) == 3
+    if is_tuple:
+        spline = interpolate.BSpline(spline[0], np.transpose(spline[1]), spline[2])
     if not isinstance(spline, interpolate.PPoly | interpolate.BPoly | interpolate.BSpline):
-        raise TypeError(f"expected a SciPy PPoly, BPoly or BSpline, not {type(spline).__name__}")
+        raise TypeError(
+            "expected a SciPy PPoly, BPoly, BSpline or UnivariateSpline, or a tuple (t, c, k), "
+            f"not {type(spline).__name__}"
+        )
     if np.iscomplexobj(spline.c):
         raise TypeError(f"the spline has dtype {spline.c.dtype}; expected real values")
     is_bspline = isinstance(spline, interpolate.BSpline)
@@ -26,20 +46,62 @@ def from_scipy(spline: Any) -> Definition:
         raise ValueError(f"the spline's values have shape {value_shape}; expected scalars")
     extrapolate = spline.extrapolate
     outside = "periodic" if extrapolate == "periodic" else "extend" if extrapolate else "nan"
-
     if is_bspline:
-        points = np.unique(spline.t[spline.k : len(spline.t) - spline.k]).astype(np.float64)
-        orders = range(spline.k, -1, -1)
-        columns = [spline(points[:-1], nu, extrapolate=True) / math.factorial(nu) for nu in orders]
-        return Definition(np.column_stack(columns), points, points[:-1], "float64", Modes(outside))
-    if isinstance(spline, interpolate.BPoly):
-        spline = interpolate.PPoly.from_bernstein_basis(spline)
-    coeffs, points = spline.c.T.astype(np.float64), spline.x.astype(np.float64)
-    if points[0] <= points[-1]:
-        return Definition(coeffs, points, points[:-1], "float64", Modes(outside))
+        return _from_bspline(spline.t, spline.c, spline.k, not is_tuple).definition(outside)
 
-    # Descending breakpoints: a tie goes to the lower piece, so each point moves up by one float.
-    coeffs, origins, points = coeffs[::-1], points[-2::-1], points[::-1].copy()
+    coeffs, points = np.asarray(spline.c, np.float64).T, np.asarray(spline.x, np.float64)
+    require_within_limits(len(coeffs), degree := coeffs.shape[1] - 1)
+    origins = points[:-1]
+    if descending := points[0] > points[-1]:
+        coeffs, points, origins = coeffs[::-1], points[::-1], origins[::-1]
+    if isinstance(spline, interpolate.BPoly):
+        # Bernstein's basis is that of B-splines whose knots all lie at the piece's two ends.
+        knots = sliding_window_view(points, 2).repeat(degree, axis=1)
+        pieces = _from_controls(points, knots, coeffs[:, ::-1] if descending else coeffs)
+    else:
+        pieces = Polynomials(coeffs, points, origins)
+    return (_with_ties_left(pieces, outside) if descending else pieces).definition(outside)
+
+
+def _from_bspline(knots: Any, controls: Any, degree: int, keep_ends: bool) -> Polynomials:
+    """With `keep_ends` an empty interval at an end stays, because `BSpline` extrapolates it."""
+    knots, controls = np.asarray(knots, np.float64), np.asarray(controls, np.float64)
+    points = knots[degree : knots.size - degree]
+    used = np.diff(points) > 0
+    used[[0, -1]] |= keep_ends
+    piece = np.flatnonzero(used)
+    require_within_limits(piece.size, degree)
+    return _from_controls(
+        np.append(points[piece], points[-1]),
+        knots[piece[:, None] + np.arange(1, 2 * degree + 1)],
+        controls[piece[:, None] + np.arange(degree + 1)],
+    )
+
+
+def _from_controls(points: Floats, knots: Floats, controls: Floats) -> Polynomials:
+    """The pieces of a B-spline, from the knots (P, 2D) and control values (P, D+1) around each."""
+    degree = controls.shape[1] - 1
+    sizes = np.abs(controls).max(axis=1)
+
+    def expand(piece: Indices, origins: Floats) -> NDArray[Any]:
+        """De Boor's algorithm, run on polynomials in x - origins rather than on numbers."""
+        around = knots[piece].astype(np.longdouble)[..., None]
+        blends = controls[piece].astype(np.longdouble)[..., None]
+        for step in range(degree):
+            low, high = around[:, step:degree], around[:, degree : 2 * degree - step]
+            slopes = np.diff(blends, axis=1) / (high - low)
+            values = blends[:, :-1] + slopes * (origins[:, None, None] - low)
+            blends = np.concatenate([slopes, np.zeros_like(low)], axis=2)
+            blends[..., 1:] += values
+        is_empty = (points[piece] == points[piece + 1]) & (degree > 0)  # SciPy gives 0 there
+        return np.where(is_empty[:, None], 0, blends[:, 0])
+
+    return split_until_accurate(points, expand, lambda piece, _: sizes[piece], points[:-1])
+
+
+def _with_ties_left(pieces: Polynomials, outside: str) -> Polynomials:
+    """Moves each point up by one float. With descending breakpoints, ties go to the lower piece."""
+    coeffs, points, origins = pieces.coeffs, pieces.points.copy(), pieces.origins
     low, high = points[[0, -1]]
     if outside != "extend":  # empty pieces at the top serve only to extrapolate
         count = int(np.searchsorted(points, high))
@@ -47,40 +109,28 @@ def from_scipy(spline: Any) -> Definition:
     points[1:-1] = np.nextafter(points[1:-1], np.inf)
     points[-1] = max(points[-2:])
     if outside == "periodic":  # SciPy wraps into (low, high], so low itself gets high's value
-        wrapped = np.append(np.zeros(coeffs.shape[1] - 1), spline(high))
+        wrapped = np.zeros(coeffs.shape[1])
+        wrapped[-1:] = Polynomials(coeffs, points, origins).at(points[-1:])
         coeffs, origins = np.vstack([wrapped, coeffs]), np.append(low, origins)
         points = np.insert(points, 1, np.nextafter(low, np.inf))
-    return Definition(coeffs, points, origins, "float64", Modes(outside))
+    return Polynomials(coeffs, points, origins)
 
 
 @keeping_subnormals()
+@np.errstate(all="ignore")
 def to_scipy(definition: Definition) -> Any:
     from scipy.interpolate import PPoly
 
-    definition = plain_pieces(definition, "SciPy form")
-    points = definition.points.astype(np.float64)
-    bounded = np.isfinite(points[[0, -1]])
-    finite = points[np.isfinite(points)] if np.isfinite(points).any() else np.zeros(1)
-    # SciPy's breakpoints are finite; it extrapolates from there.
-    if not bounded[0]:
-        points[0] = finite[0] - max(1, np.spacing(abs(finite[0])))
-    if not bounded[1]:
-        points[-1] = finite[-1] + max(1, np.spacing(abs(finite[-1])))
-    coeffs = recentred(definition, points[:-1])
-    outside = definition.modes.outside
-    if outside in ("extend", "periodic") or (outside == "nan" and bounded.all()):
-        return PPoly(coeffs.T, points, {"extend": True, "nan": False}.get(outside, outside))
-
-    # What SciPy has no mode for becomes a constant piece beyond each finite end.
-    beyond = np.zeros((2, coeffs.shape[1]))
-    if outside == "clamp":
-        last = np.polyval(definition.coeffs[-1], points[-1] - origins_of(definition)[-1])
-        beyond[:, -1] = coeffs[0, -1], last
-    else:
-        beyond[:, -1] = np.nan
-        points[-1] = np.nextafter(points[-1], np.inf)
-    if bounded[0]:
-        coeffs, points = np.vstack([beyond[0], coeffs]), np.append(points[0] - 1, points)
-    if bounded[1]:
-        coeffs, points = np.vstack([coeffs, beyond[1]]), np.append(points, points[-1] + 1)
-    return PPoly(coeffs.T, points, True)
+    pieces, outside = Polynomials.of(definition, "SciPy form"), definition.modes.outside
+    if outside != "nan" or np.isinf(pieces.points[[0, -1]]).any():
+        pieces = pieces.with_pieces_beyond(outside)
+        outside = "periodic" if outside == "periodic" else "extend"
+    # SciPy forms each power of x by itself, so a zero coefficient cannot keep one from overflowing.
+    highest = np.append(pieces.coeffs[:, :-1].any(axis=0), True).argmax()
+    coeffs, points, _ = pieces._replace(coeffs=pieces.coeffs[:, highest:]).about_left_ends()
+    if (overflows := np.isinf(np.diff(points) ** (coeffs.shape[1] - 1))).any():
+        raise ValueError(
+            "SciPy's powers of x would overflow in the piece at "
+            f"x = {points[overflows.argmax()]:.6g}; rescale x"
+        )
+    return PPoly(coeffs.T, points, {"extend": True, "nan": False}.get(outside, outside))

@@ -32,6 +32,7 @@ def test_derivatives_of_every_order():
     ("outside", "expected"),
     [
         ("clamp", [0, 0, 9, 0, 0]),
+        ("zero", [0, 0, 9, 0, 0]),
         ("nan", [np.nan, 0, 9, np.nan, np.nan]),
         ("periodic", [6, 0, 0, 0.75, np.nan]),
     ],
@@ -39,15 +40,19 @@ def test_derivatives_of_every_order():
 def test_derivatives_follow_the_outside_mode(outside, expected):
     derivative = Table(CUBIC, [0, 1, 2], outside=outside).derivative()
     np.testing.assert_array_equal(derivative([-0.5, 0, 2, 2.5, np.inf]), expected)
-    assert derivative.outside == outside
+    assert (derivative.pieces, derivative.outside) == (2, outside.replace("clamp", "zero"))
 
 
-def test_a_clamped_derivative_keeps_its_outer_points_inside():
+def test_a_clamped_derivative_keeps_its_outer_points_inside(dtype):
     table = Table([[1.0, 1, 0]], [-0.1, 0.1], outside="clamp")
-    for dtype in (np.float32, np.float64):
-        x = dtype([-0.11, -0.1, 0.1, 0.11])
-        np.testing.assert_allclose(table.derivative()(x), [0, 0.8, 1.2, 0], rtol=1e-6)
-        assert table.derivative().derivative()(x).tolist() == [0, 2, 2, 0]
+    x = np.array([-0.11, -0.1, 0.1, 0.11]).astype(dtype)
+    np.testing.assert_allclose(table.derivative()(x).astype(float), [0, 0.8, 1.2, 0], rtol=1e-2)
+    assert table.derivative().derivative()(x).tolist() == [0, 2, 2, 0]
+
+
+def test_the_largest_clamped_table_has_a_derivative():
+    table = Table(np.ones((2**20, 2)), np.arange(2**20 + 1.0), outside="clamp")
+    assert table.derivative()([-1, 0.5, 2**21]).tolist() == [0, 1, 0]
 
 
 def test_a_derivative_widens_rather_than_round_coarsely_or_overflow():
@@ -55,6 +60,19 @@ def test_a_derivative_widens_rather_than_round_coarsely_or_overflow():
     single = Table(np.float32([[2.0**127, 0, 0]]), [0, 1]).derivative()
     assert (half.dtype, half([1])[0]) == ("float32", 180000)
     assert (single.dtype, single([1])[0]) == ("float64", 2.0**128)
+
+
+def test_a_derivative_whose_terms_cancel_is_float64():
+    coeffs = np.float32(np.poly([100.1, 100.2, 100.3]))
+    x = np.linspace(100, 101, 9)
+    slopes = np.polyval(np.polyder(coeffs.astype(float)), x)
+    np.testing.assert_allclose(Table([coeffs], [100, 101]).derivative()(x), slopes, atol=1e-10)
+    assert pypace.fit("gelu").derivative().dtype == "float32"
+
+
+def test_a_derivative_beyond_float64_is_refused():
+    with pytest.raises(ValueError, match="beyond float64's range"):
+        Table([[1e308, 0, 0]], [0, 1]).derivative()
 
 
 def test_a_fitted_tables_derivative_keeps_origins_and_claims_no_error():
@@ -87,6 +105,31 @@ def test_to_pwpa_keeps_the_accuracy(f, domain, options, dtype):
     assert (np.abs(pypace.pwpa(x, coeffs, points) - table(x)) <= 2 * table.max_error * scale).all()
 
 
+@pytest.mark.parametrize("outside", ["extend", "clamp", "nan", "zero"])
+@pytest.mark.parametrize("points", [[0.1, 0.2, 0.3], [0, 0, 2], [-np.inf, 0, 2], [0, 2, np.inf]])
+def test_to_pwpa_is_the_table_beyond_its_ends_too(points, outside, dtype):
+    table = Table([[1.0, 2, 3], [4, 5, 6]], points, origins=[0.5, 1], outside=outside)
+    x = np.array([-3, 0, 0.1, 0.25, 0.3, 2, 5, np.nan]).astype(dtype)
+    ours, expected = (y.astype(float) for y in (pypace.pwpa(x, *table.to_pwpa()), table(x)))
+    np.testing.assert_allclose(ours, expected, rtol=1e-14)
+
+
+def test_to_pwpa_widens_16_bit_coefficients_that_would_round():
+    table = Table(np.float16([[1.001, 0.333]]), [0, 1], origins=[0.375])
+    clamped = Table(table.local_coeffs, [0.1, 0.9], outside="clamp")
+    x = np.linspace(0, 1, 9)
+    for each in (table, clamped):
+        np.testing.assert_allclose(pypace.pwpa(x, *each.to_pwpa()), each(x), atol=1e-15)
+
+
+def test_to_pwpa_loses_no_digits_behind_a_wide_or_large_piece():
+    wide = Table([np.ones(8)], [-1e9, 1001], origins=[1000])
+    large = Table([[0, 0, 0, 1e15], np.ones(4)], [0, 1e4, 1e4 + 1], origins=[0, 1e4])
+    for table in (wide, large):
+        with pytest.raises(ValueError, match="even in float64"):
+            table.to_pwpa()
+
+
 def test_to_pwpa_gives_copies():
     table = Table(CUBIC, [0, 1, 2])
     table.to_pwpa()[0][:] = 0
@@ -102,6 +145,8 @@ def test_what_has_no_plain_form_is_refused(unit_abs):
         unit_abs.to_pwpa()
     with pytest.raises(ValueError, match="even in float64"):
         far.to_pwpa()
+    with pytest.raises(ValueError, match="periodic"):
+        Table(CUBIC, [0, 1, 2], outside="periodic").to_pwpa()
 
 
 def test_repr(unit_abs):

@@ -1,0 +1,70 @@
+"""A table as the arguments of `pwpa`, which has no origins and no modes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pypace._spec.definition import Definition
+from pypace._spec.dtypes import arithmetic_dtype, round_to
+from pypace._spec.floats import FORMATS
+from pypace._spec.polynomials import Polynomials, horner, magnitude, shifted
+from pypace._spec.shapes import require_within_limits
+from pypace._spec.subnormals import keeping_subnormals
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_UNFITTED_LOSS = 1e-10  # of its values, that a float64 table with no error of its own may lose
+
+
+@keeping_subnormals()
+@np.errstate(all="ignore")
+def to_pwpa(
+    definition: Definition, error: str | None, max_error: float | None
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Coefficients in powers of x, in the table's dtype or else in float64, and their points."""
+    modes = definition.modes
+    if modes.arithmetic.is_hardware:
+        raise ValueError("pwpa does not round as the hardware unit does; call the table itself")
+    if modes.outside == "periodic":
+        raise ValueError("pwpa cannot repeat a periodic table; call the table itself")
+    own = Polynomials.of(definition, "form for pwpa")
+    pieces = own.with_pieces_beyond(modes.outside, rounded_ends=True)
+    require_within_limits(len(pieces.coeffs), definition.description.degree)
+    points = definition.points.copy() if pieces is own else pieces.points
+    exact = shifted(pieces.coeffs, pieces.origins, 0)
+
+    # Each piece is judged at its ends and at its origin, where its own form is most accurate.
+    finite = pieces.finite_points()
+    low, high = finite[:-1], finite[1:]
+    x = np.stack([low, pieces.origins.clip(low, high), high])
+    offsets = x - pieces.origins
+    scale = np.abs(horner(pieces.coeffs, offsets)) if error == "rel" else 1.0
+    sizes = magnitude(pieces.coeffs, np.maximum(np.abs(offsets), np.minimum(high - low, 1))) / scale
+    judged = np.isfinite(sizes)
+    # Where the table is small it may lose as much as where it is typical.
+    sizes = np.maximum(sizes, np.quantile(np.append(sizes[judged], 0), 0.5, method="lower"))
+    own_loss = sizes * _roundoff(definition.dtype)
+
+    def loss_in(dtype: str) -> NDArray[Any]:
+        stored = magnitude(round_to(exact, dtype) - exact, x)
+        loss = np.maximum(stored, magnitude(exact, x) * _roundoff(dtype)) / scale
+        return np.where(judged, np.nan_to_num(loss, nan=np.inf), 0)
+
+    if not (loss_in(definition.dtype) > np.maximum(own_loss, (max_error or 0) / 20)).any():
+        return round_to(exact, definition.dtype), points
+    if definition.dtype == "float64":
+        own_loss = 64 * own_loss if error else sizes * _UNFITTED_LOSS
+    loss = loss_in("float64")
+    if (lost := loss > np.maximum(own_loss, max_error or 0)).any():
+        raise ValueError(
+            f"in powers of x itself, the table would err by about {float(loss[lost][0]):.1g} near "
+            f"x = {x[lost][0]:.6g}, even in float64; call the table itself, which keeps its origins"
+        )
+    return round_to(exact, "float64"), points
+
+
+def _roundoff(dtype: str) -> float:
+    return FORMATS[arithmetic_dtype(dtype)].roundoff

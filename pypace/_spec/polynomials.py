@@ -1,0 +1,174 @@
+"""Piecewise polynomials in float64, and ways to restate them that keep their digits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pypace._spec.definition import Definition
+from pypace._spec.dtypes import round_to
+from pypace._spec.floats import FORMATS, Floats
+from pypace._spec.modes import Modes
+from pypace._spec.shapes import require_within_limits
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+    Indices = NDArray[np.intp]
+
+# By how much a new form may multiply rounding errors. No spline of degree 5 or less needs more.
+_MAX_GROWTH = 256
+
+
+def horner(coeffs: NDArray[Any], offsets: ArrayLike) -> NDArray[Any]:
+    """Each row of coeffs (N, D+1) at its offset from the origin. Offsets are (..., N)."""
+    return np.asarray(np.polyval(coeffs.T, np.asarray(offsets)))
+
+
+def magnitude(coeffs: NDArray[Any], offsets: ArrayLike) -> NDArray[Any]:
+    """The sum of the terms' magnitudes, which scales the rounding errors of `horner`."""
+    return horner(np.abs(coeffs), np.abs(offsets))
+
+
+def shifted(coeffs: NDArray[Any], origins: Floats, new_origins: ArrayLike) -> NDArray[Any]:
+    """The same polynomials about new origins, in extended precision."""
+    result = coeffs.astype(np.longdouble)
+    shift = np.asarray(new_origins, np.longdouble) - origins
+    moved = np.flatnonzero(shift)
+    columns, shift = result[moved].T.copy(), shift[moved]
+    for stop in range(len(columns) if moved.size else 0, 1, -1):
+        for k in range(1, stop):
+            columns[k] += columns[k - 1] * shift
+    result[moved] = columns.T
+    return result
+
+
+class Polynomials(NamedTuple):
+    """A table's pieces without its dtype, modes and limits. The end pieces extend."""
+
+    coeffs: Floats
+    points: Floats
+    origins: Floats
+
+    @classmethod
+    def of(cls, definition: Definition, wanted: str) -> Polynomials:
+        """The pieces of a table, with ties going right. `wanted` completes the refusal."""
+        if definition.modes.reduction is not None:
+            raise ValueError(
+                f"a range-reduced table is no piecewise polynomial of x, so it has no {wanted}; "
+                "fit the function on a domain instead"
+            )
+        points = definition.points.astype(np.float64)
+        if definition.modes.arithmetic.ties_go_left:
+            inner = points[1:-1]
+            below_zero = (inner == 0) & np.signbit(inner)  # the hardware puts +0 above -0
+            inner[:] = np.where(below_zero, 0, np.nextafter(inner, np.inf))
+        origins = np.zeros(points.size - 1) if definition.origins is None else definition.origins
+        return cls(definition.coeffs.astype(np.float64), points, origins.astype(np.float64))
+
+    def definition(self, outside: str) -> Definition:
+        return Definition(self.coeffs, self.points, self.origins, "float64", Modes(outside))
+
+    def at(self, x: Floats) -> Floats:
+        piece = np.searchsorted(self.points[1:-1], x, side="right")
+        return horner(self.coeffs[piece], x - self.origins[piece])
+
+    def finite_points(self) -> Floats:
+        """The points, with an infinite one replaced by a number a little beyond all the others."""
+        ends, finite = self.points[[0, -1]], self.points[np.isfinite(self.points)]
+        known = np.append(finite, self.origins[[0, -1]][np.isinf(ends)])
+        low, high = known.min(), known.max()
+        margin = max(min(high - low, 1) or 1, np.spacing(max(-low, high)))
+        return np.nan_to_num(self.points, neginf=low - margin, posinf=high + margin)
+
+    def with_pieces_beyond(self, outside: str, rounded_ends: bool = False) -> Polynomials:
+        """The same function, with constant pieces in place of a mode that clamps or fills.
+
+        With `rounded_ends`, an outer point stays inside once it is rounded to a narrower dtype.
+        """
+        if outside in ("extend", "periodic"):
+            return self
+        ends, count = self.points[[0, -1]], len(self.coeffs)
+        constants = np.zeros((2, self.coeffs.shape[1]))
+        constants[:, -1] = (
+            self.at(ends) if outside == "clamp" else np.nan if outside == "nan" else 0
+        )
+        below, above = count, count + 1  # the rows of the constants
+        before = [(-np.inf, below)] if np.isfinite(ends[0]) else []  # each piece's start and row
+        after = [(np.nextafter(ends[1], np.inf), above)] if np.isfinite(ends[1]) else []
+        if rounded_ends and outside != "clamp":
+            firsts, lasts = np.transpose([round_to(ends, name) for name in FORMATS])
+            for x in np.unique(firsts[np.isfinite(firsts) & (firsts < ends[0])]):
+                before += [(x, 0), (np.nextafter(x, np.inf), below)]
+            for x in np.unique(lasts[np.isfinite(lasts) & (lasts > ends[1])]):
+                after += [(x, count - 1), (np.nextafter(x, np.inf), above)]
+        own = np.column_stack([self.points[:-1], np.arange(count)])
+        starts, rows = np.vstack([*before, own, *after]).T
+        return Polynomials(
+            np.vstack([self.coeffs, constants])[rows.astype(np.intp)],
+            np.append(starts, np.inf),
+            np.append(self.origins, np.where(np.isfinite(ends), ends, 0))[rows.astype(np.intp)],
+        )
+
+    def about_left_ends(self) -> Polynomials:
+        """The same function on `finite_points`, with each origin at its piece's left end."""
+        points = self.finite_points()
+        # Without a floor, a polynomial that is zero at its origin would be split for ever.
+        floor = np.minimum(np.diff(points), 1)
+
+        def expand(piece: Indices, x: Floats) -> NDArray[Any]:
+            return shifted(self.coeffs[piece], self.origins[piece], x)
+
+        def size(piece: Indices, x: Floats) -> Floats:
+            distance = np.maximum(np.abs(x - self.origins[piece]), floor[piece])
+            return magnitude(self.coeffs[piece], distance)
+
+        return split_until_accurate(points, expand, size, self.origins)
+
+
+def split_until_accurate(
+    points: Floats,
+    expand: Callable[[Indices, Floats], NDArray[Any]],
+    size: Callable[[Indices, Floats], Floats],
+    least_at: Floats,
+) -> Polynomials:
+    """Pieces in powers of the distance from their left ends, halved wherever that loses digits.
+
+    Args:
+        points: (P+1,) and finite.
+        expand: Gives the coefficients (N, D+1) of some pieces about some x, in extended precision.
+        size: Gives the scale (N,) of the rounding errors that they had at some x to begin with.
+        least_at: (P,), where each piece's `size` is least.
+    """
+    piece, low, high = np.arange(points.size - 1), points[:-1], points[1:]
+    kept, count = [], piece.size
+    while piece.size:
+        coeffs, middle = expand(piece, low), low / 2 + high / 2
+        split = np.zeros(piece.size, bool)
+        for x in (least_at[piece].clip(low, high), high):
+            split |= magnitude(coeffs, x - low) > _MAX_GROWTH * size(piece, x)
+        split &= (low < middle) & (middle < high)
+        kept.append((piece[~split], low[~split], coeffs[~split]))
+        piece = np.tile(piece[split], 2)
+        low, high = np.append(low[split], middle[split]), np.append(middle[split], high[split])
+        if piece.size:
+            require_within_limits(count := count + piece.size // 2, coeffs.shape[1] - 1)
+    piece, low, coeffs = (np.concatenate(parts) for parts in zip(*kept, strict=True))
+    order = np.lexsort((low, piece))
+    points = np.append(low[order], points[-1])
+    return Polynomials(in_float64(coeffs[order], np.diff(points), points), points, points[:-1])
+
+
+def in_float64(coeffs: NDArray[Any], reach: Floats, near: Floats) -> Floats:
+    """Rounds extended coefficients, and refuses those whose overflow or underflow would show."""
+    rounded = coeffs.astype(np.float64)
+    allowed = 4 * FORMATS["float64"].roundoff * magnitude(coeffs, reach) + FORMATS["float64"].least
+    overflowed = (np.isinf(rounded) & np.isfinite(coeffs)).any(axis=1)
+    if (lost := overflowed | (magnitude(rounded - coeffs, reach) > allowed)).any():
+        raise ValueError(
+            f"the piece at x = {near[lost.argmax()]:.6g} needs coefficients beyond float64's "
+            "range; rescale x or the values"
+        )
+    return rounded
