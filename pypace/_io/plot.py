@@ -9,6 +9,7 @@ import numpy as np
 
 from pypace._spec.definition import Definition, evaluate_in_dtype
 from pypace._spec.floats import FORMATS
+from pypace._spec.polynomials import Polynomials
 from pypace._spec.reductions import REDUCED_RANGES
 from pypace._spec.subnormals import keeping_subnormals
 
@@ -21,10 +22,13 @@ _MAX_MARKED_POINTS = 512
 
 
 class Curve(NamedTuple):
-    """Samples of the function that a table stands for. Each x is exact in the table's dtype."""
+    """What a table was fitted to, at some ascending x."""
 
     x: NDArray[np.float64]
     y: NDArray[np.float64]
+    weight: NDArray[np.float64] | None = None
+    measured: bool = False
+    """Whether these are the user's samples. Otherwise each x is exact in the table's dtype."""
 
 
 def plot_inputs(
@@ -39,6 +43,8 @@ def plot_inputs(
         low, high = (finite[0], finite[-1]) if finite.size else (0.0, 0.0)
         margins = (high / 4 - low / 4 if high - low > 1e-3 else 1) * np.isinf(points[[0, -1]])
         domain = low - margins[0], high + margins[1]
+        if fitted_on := definition.modes.domain:
+            domain = tuple(np.where(np.isfinite(fitted_on), fitted_on, domain))
     edges = np.union1d(finite.clip(*domain), domain)
     by_piece = np.interp(np.linspace(0, edges.size - 1, 3 * _SAMPLES), np.arange(edges.size), edges)
     form = FORMATS[definition.dtype]
@@ -59,21 +65,17 @@ def plot(
     except ImportError as error:
         raise ImportError("plotting needs matplotlib: pip install 'pypace[plot]'") from error
 
-    x = plot_inputs(definition) if fitted is None else fitted.x
-    true = None if fitted is None else fitted.y
-    if function is not None:
-        true = np.asarray(function(x.copy()), np.float64)
+    x = plot_inputs(definition) if fitted is None or fitted.measured else fitted.x
     values = evaluate_in_dtype(definition, x).astype(np.float64)
+    if function is not None:
+        fitted = Curve(x, np.asarray(function(x.copy()), np.float64))
 
-    rows = 1 if true is None else 2
+    rows = 1 if fitted is None else 2 if fitted.weight is None else 3
     figure = pyplot.figure(figsize=(8, 2 + 2 * rows), layout="constrained")
     panels = figure.subplots(rows, sharex=True, squeeze=False)[:, 0]
-    if true is not None:
-        panels[0].plot(x, true, color="0.8", linewidth=4, label="function")
-        with np.errstate(all="ignore"):
-            errors = (values - true) / (np.abs(true) if relative else 1)
-        panels[1].plot(x, errors, color="C3", linewidth=0.8)
-        panels[1].set_ylabel("relative error" if relative else "error")
+    if fitted is not None:
+        ours = Polynomials.of(definition, "residuals").at(fitted.x) if fitted.measured else values
+        _compare(panels, fitted, ours, relative)
     panels[0].plot(x, values, color="C0", label="table")
     points = definition.points.astype(np.float64)
     points = points[(points >= x[0]) & (points <= x[-1])]
@@ -87,3 +89,22 @@ def plot(
     panels[0].legend()
     panels[-1].set_xlabel("x")
     return figure
+
+
+def _compare(panels: Any, fitted: Curve, values: NDArray[np.float64], relative: bool) -> None:
+    """Draws what the table was fitted to, how far its `values` are from that, and the weight."""
+    with np.errstate(all="ignore"):
+        errors = (values - fitted.y) / (np.abs(fitted.y) if relative else 1)
+    if fitted.measured:
+        style: dict[str, Any] = {"linestyle": "", "marker": ".", "markersize": 3}
+        panels[0].plot(fitted.x, fitted.y, color="0.7", label="samples", **style)
+        name, errors = "residual", -errors
+    else:
+        name, style = "error", {"linewidth": 0.8}
+        panels[0].plot(fitted.x, fitted.y, color="0.8", linewidth=4, label="function")
+    panels[1].plot(fitted.x, errors, color="C3", **style)
+    panels[1].set_ylabel(f"relative {name}" if relative else name)
+    if fitted.weight is not None:
+        weight = np.where(fitted.weight > 0, fitted.weight, np.nan)
+        panels[2].semilogy(fitted.x, weight, color="C2", **style)
+        panels[2].set_ylabel("weight")
