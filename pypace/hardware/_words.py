@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from pypace._spec.modes import Modes
 from pypace._spec.shapes import require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
+from pypace.hardware._hex_file import read_words
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -27,7 +29,11 @@ _POWERS = {"inv": -1.0, "sqrt": 0.5, "rsqrt": -0.5}
 
 @dataclass(frozen=True)
 class _Packing:
-    """How numbers sit in words: in the low bits, or with their fields apart for comparing."""
+    """How one format's numbers are packed into words.
+
+    A coefficient takes the low bits. A number that the unit compares with x, which is a bound or
+    eps, has its sign, exponent and fraction where a float32 has them.
+    """
 
     dtype: str
     bits: int
@@ -46,24 +52,25 @@ class _Packing:
         fraction = words & self._fraction_mask
         return np.asarray(sign << 31 | self.marker | exponent << 23 | fraction, np.uint32)
 
-    def unpack(self, words: Words, compared: bool, first_index: int) -> NDArray[Any]:
-        raw: NDArray[Any] = words
+    def misfits(self, words: Words, compared: bool) -> NDArray[np.bool_]:
+        """Which words have bits that no number of this format would set."""
         fields = (1 << self.bits) - 1
         if compared:
-            sign, exponent = words >> 31, (words >> 23) & self._exponent_mask
-            raw = (
-                sign << (self.bits - 1)
-                | exponent << self.fraction_bits
-                | words & self._fraction_mask
-            )
             fields = 1 << 31 | self._exponent_mask << 23 | self._fraction_mask
-        stray = words & np.uint32(0xFFFFFFFF ^ fields) != self.marker * compared
-        if stray.any():
+        return np.asarray(words & np.uint32(0xFFFFFFFF ^ fields) != self.marker * compared)
+
+    def unpack(self, words: Words, compared: bool, first_index: int) -> NDArray[Any]:
+        if (stray := self.misfits(words, compared)).any():
             index, kind = int(stray.argmax()), "bound or eps" if compared else "coefficient"
             raise ValueError(
                 f"word {first_index + index} is {words[index]:#010x}, which is not how a "
                 f"{self.dtype} {kind} is packed; check dtype, degree and pieces"
             )
+        raw: NDArray[Any] = words
+        if compared:
+            sign, exponent = words >> 31, (words >> 23) & self._exponent_mask
+            fraction = words & self._fraction_mask
+            raw = sign << (self.bits - 1) | exponent << self.fraction_bits | fraction
         return from_bits(raw.astype(f"u{self.bits // 8}"), self.dtype)
 
     @property
@@ -94,8 +101,8 @@ def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = 
     """The table that the unit evaluates with this parameter memory, bit for bit.
 
     Args:
-        words: ((degree + 2) * pieces + 1,) integers or hex strings. The last, eps_const, may be
-            missing.
+        words: ((degree + 2) * pieces + 1,) integers or hex strings, or the path of a hex file that
+            holds them. The last, eps_const, may be missing.
         dtype: "float32", "float16" or "bfloat16".
         degree, pieces: Of the table; `pieces` is a power of two.
         mode: "pwpa", "inv", "sqrt" or "rsqrt".
@@ -112,12 +119,15 @@ def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = 
     require_choice(mode, _REDUCTIONS, "mode")
     terms = (degree + 1) * pieces
     end = terms + pieces
+    if isinstance(words, str | os.PathLike):
+        words = read_words(words, end + 1)
     if len(words) not in (end, end + 1):
         raise ValueError(
             f"there are {len(words)} words; {pieces} pieces of degree {degree} take {end + 1}, "
             f"or {end} without eps_const"
         )
     memory, packing = _checked_words(words), _PACKINGS[dtype]
+    _refuse_narrower_format(memory[:terms], memory[terms:end], dtype)
     coeffs = packing.unpack(memory[:terms], False, 0).reshape(degree + 1, pieces).T
     compared = packing.unpack(memory[terms:end], True, terms)
     points = np.full(pieces + 1, np.inf, compared.dtype)
@@ -178,6 +188,18 @@ def _checked_words(words: Any) -> Words:
                 f"word {index} is {word!r:.40}; expected an unsigned 32-bit integer"
             ) from None
     return np.array(numbers, np.uint32)
+
+
+def _refuse_narrower_format(coeffs: Words, compared: Words, dtype: str) -> None:
+    """Words of a narrower format are valid in a wider one too, but as numbers that no table has.
+
+    Read as float32, all coefficients would be subnormal. float16's eps would be 2^97 or more.
+    """
+    narrower = {"float16": [], "bfloat16": ["float16"], "float32": ["float16", "bfloat16"]}
+    for name in narrower[dtype] if coeffs.any() else []:
+        packing = _PACKINGS[name]
+        if not (packing.misfits(coeffs, False).any() or packing.misfits(compared, True).any()):
+            raise ValueError(f"dtype is {dtype}, but these words are packed for {name}")
 
 
 def _require_ordered(bounds: NDArray[Any]) -> None:

@@ -13,6 +13,8 @@ from pypace.hardware import from_words, to_words
 
 SMALL = {"dtype": "float16", "degree": 0, "pieces": 4}
 
+BFLOAT16_WORDS = unit_oracle.pack([[1], [2], [3], [4]], (-6, 0, 1), 0, 0, "bfloat16").tolist()
+
 
 def small_words(bounds=(-6, 0, 1)):
     return unit_oracle.pack([[1], [2], [3], [4]], bounds, 5e-7, np.inf, "float16").tolist()
@@ -49,6 +51,41 @@ def test_eps_const_may_be_missing_and_words_may_be_hex():
 
 
 @pytest.mark.parametrize(
+    ("start", "each", "encoding"),
+    [
+        ("", "{:08x}\n", "ascii"),
+        ("// 4 pieces\r\n\r\n", "0x{:08X}  // f00d\r\n", "utf-8-sig"),
+        ("# café\n@0\n", "{:x} ", "cp1252"),
+        ("/* 1 2\n 3 */", "32'h{:09_x},\r", "utf-8"),
+    ],
+)
+def test_a_hex_file_as_people_save_it(start, each, encoding, tmp_path):
+    path = tmp_path / "words.hex"
+    path.write_bytes((start + "".join(map(each.format, small_words()))).encode(encoding))
+    for name in (path, str(path)):
+        assert to_words(from_words(name, **SMALL)).tolist() == small_words()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"/* a\nb */ 0\n3c0g", "line 3 .* '3c0g'"),
+        (b"0 100000000", "line 1 .* 32-bit"),
+        (b"0\n@4 0", "line 2 .* address @4"),
+        (b"0\n/* 0", r"line 2 .* '/\*'"),
+        ("3c00".encode("utf-16"), "UTF-8"),
+        (b"", "0 words"),
+        (b"0\n" * 10**6, "too many for 9 words"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_hex_file_is_named(content, message, tmp_path):
+    (tmp_path / "words.hex").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        from_words(tmp_path / "words.hex", **SMALL)
+
+
+@pytest.mark.parametrize(
     ("words", "options", "message"),
     [
         (small_words()[:-2], {}, "7 words.* take 9"),
@@ -63,7 +100,11 @@ def test_eps_const_may_be_missing_and_words_may_be_hex():
         (small_words((-1, 0.0, -0.0)), {}, "unordered.* bound 1"),
         (small_words((0, np.nan, 1)), {}, "bound 1 .* nan"),
         ([0x3F800000, *small_words()[1:]], {}, "word 0 .* float16 coefficient"),
-        (small_words(), {"dtype": "bfloat16"}, "word 5 .* bfloat16 bound"),
+        (small_words(), {"dtype": "bfloat16"}, "packed for float16"),
+        (small_words(), {"dtype": "float32"}, "packed for float16"),
+        (small_words((-1, 0, 1)), {"dtype": "bfloat16"}, "packed for float16"),
+        (BFLOAT16_WORDS, {"dtype": "float32"}, "packed for bfloat16"),
+        (BFLOAT16_WORDS, {}, "word 4 .* float16 bound"),
         ([-1, *small_words()[1:]], {}, "word 0 is -1"),
         ([*small_words()[:-1], 2**32], {}, "word 8"),
         ([1.5, *small_words()[1:]], {}, "word 0 is 1.5"),
@@ -97,6 +138,9 @@ def test_any_words_round_trip_or_are_refused(dtype, mode, changes):
     try:
         table = from_words(words, dtype=dtype, degree=0, pieces=4, mode=mode)
     except ValueError:
+        # Any coefficient that fits the format is valid, so only other changes can be refused.
+        widest = 2**32 if dtype == "float32" else 2**16
+        assert any(4 <= index < 8 or word >= widest for index, word in changes.items())
         return
     quiet = np.uint32({"float16": 0x200, "bfloat16": 0x40, "float32": 0x400000}[dtype])
     assert ((to_words(table) ^ words) & ~quiet).tolist() == [0] * 9  # a NaN may turn quiet
