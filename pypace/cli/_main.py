@@ -15,7 +15,7 @@ from pypace._io.atomic import write_atomically
 from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import CODES
 from pypace._spec.modes import OUTSIDE
-from pypace.cli._export import c_header, hex_words
+from pypace.cli._files import FORMATS, noting_inputs, refuse_overwriting, spell
 
 _FIT_OPTIONS = "pieces degree tol error partition continuous outside dtype arithmetic"
 
@@ -86,14 +86,14 @@ def _parser() -> _Parser:
     add("--outside", choices=list(OUTSIDE), help="what x beyond the domain gets (default nan)")
     add("--dtype", choices=list(CODES), help="default: float32, or float64 where needed")
     add("--arithmetic", choices=list(ARITHMETICS), default="wide", help="pace: the hardware unit's")
-    add("-o", "--output", metavar="FILE", help="save the table as JSON")
+    add("-o", "--output", metavar="FILE", help="save the table, as JSON unless FILE is .h or .hex")
     add("--plot", metavar="IMAGE", help="save a picture of the table and its error")
 
     export = commands.add_parser("export", help="write a saved table for C or the hardware unit")
     export.set_defaults(run=_export)
     add = export.add_argument
     add("table", help="a file from `pypace fit` or Table.save")
-    add("--format", choices=["c", "pace"], default="c", help="a C header, or the unit's words")
+    add("--format", choices=list(FORMATS), help="default: by the output's suffix, else c")
     add("--name", help="the header defines NAME_table() (default: from the file's name)")
     add("-o", "--output", metavar="FILE", help="default: standard output")
     return parser
@@ -112,16 +112,23 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _fit(options: argparse.Namespace) -> None:
-    _refuse_same_file(options.output, options.plot, "the table and the plot")
+    outputs = options.output, options.plot
     settings = {name: getattr(options, name) for name in _FIT_OPTIONS.split()}
-    table = pypace.fit(_find_function(options.function), options.domain, **settings)
+    with noting_inputs() as inputs:
+        function = _find_function(options.function)
+        refuse_overwriting(inputs(), outputs)
+        table = pypace.fit(function, options.domain, **settings)
+        refuse_overwriting(inputs(), outputs)
+    contents = {}  # all are made before any is written, so that a failure changes no file
     if options.output is not None:
-        table.save(options.output)
+        contents[options.output] = spell(table, options.output, fallback="json")
     if options.plot is not None:
         os.environ["MPLBACKEND"] = "agg"  # a file needs no display
         image = io.BytesIO()
         table.plot().savefig(image, format=Path(options.plot).suffix[1:] or "png", dpi=150)
-        write_atomically(options.plot, image.getvalue())
+        contents[options.plot] = image.getvalue()
+    for path, content in contents.items():
+        write_atomically(path, content)
     print(table)
 
 
@@ -136,18 +143,11 @@ def _find_function(name: str) -> Any:
 
 
 def _export(options: argparse.Namespace) -> None:
-    _refuse_same_file(options.table, options.output, "the table and its export")
-    table = pypace.load(options.table)
-    if options.format == "pace":
-        text = hex_words(table)
+    refuse_overwriting([options.table], [options.output])
+    table, path = pypace.load(options.table), options.output
+    name = options.name or Path(path or options.table).stem
+    content = spell(table, path or "", options.format, name, fallback="c")
+    if path is None:
+        sys.stdout.write(content.decode())
     else:
-        text = c_header(table, options.name or Path(options.output or options.table).stem)
-    if options.output is None:
-        sys.stdout.write(text)
-    else:
-        write_atomically(options.output, text.encode())
-
-
-def _refuse_same_file(first: str | None, second: str | None, what: str) -> None:
-    if first and second and os.path.realpath(first) == os.path.realpath(second):
-        raise ValueError(f"{what} cannot both be {second}")
+        write_atomically(path, content)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -78,6 +79,7 @@ def test_fit_finds_functions_in_modules(command, tmp_path):
         ("gelu --dtype bfloat16", "c++17"),
         ("exp --tol 1e-13", "c99"),
         ("math:sin --domain 100 110 --dtype float16 --outside periodic", "c99"),
+        ("math:cos --domain -1 2 --outside zero", "c99"),
         ("rsqrt --pieces 2 --dtype float16 --arithmetic pace", "c99"),
     ],
 )
@@ -117,6 +119,53 @@ def test_export_prints_the_units_words(command):
     assert (status, printed.split()) == (0, [f"{word:08x}" for word in words])
 
 
+def test_the_suffix_picks_the_format_unless_one_is_given(command, tmp_path):
+    assert command("fit tanh --pieces 4 --arithmetic pace -o t.json")[0] == 0
+    words, header = (command(f"export t.json --format {each}")[1] for each in ("pace", "c"))
+    for line, expected in [
+        ("export t.json -o t.hex", words),
+        ("export t.json -o T.HEX", words),
+        ("fit tanh --pieces 4 --arithmetic pace -o u.hex", words),
+        ("export t.json --format c -o t.hex", header),
+        ("export t.json -o t.inc", header),
+        ("export t.json -o u.json", (tmp_path / "t.json").read_text()),
+    ]:
+        assert command(line)[0] == 0
+        assert (tmp_path / line.split()[-1]).read_text() == expected
+
+
+def test_a_header_holds_a_hardware_tables_domain(command):
+    table = pypace.fit("tanh", pieces=2, arithmetic="pace").definition
+    pypace.Table.from_definition(
+        replace(table, modes=table.modes._replace(domain=(-8.0, 0.5)))
+    ).save("t.json")
+    assert "domain_low = -0x1p+3;\n  table.domain_high = 0x1p-1;" in command("export t.json")[1]
+
+
+@pytest.mark.parametrize(
+    "output", ["-o {}.py", "--plot {}.py", "-o {}_helper.py", "-o scale.txt", "-o link.json"]
+)
+def test_no_input_of_the_function_is_overwritten(output, command, tmp_path):
+    name = tmp_path.name
+    inputs = {
+        f"{name}.py": f"from {name}_helper import f\n",
+        f"{name}_helper.py": "import numpy\ndef f(x): return x * numpy.loadtxt('scale.txt')\n",
+        "scale.txt": "2\n",
+    }
+    for file, text in inputs.items():
+        (tmp_path / file).write_text(text)
+    (tmp_path / "link.json").symlink_to(f"{name}.py")
+    status, _, errors = command(f"fit {name}:f --domain 0 1 --pieces 1 {output.format(name)}")
+    assert (status, "an input and an output" in errors) == (1, True)
+    assert {file: (tmp_path / file).read_text() for file in inputs} == inputs
+
+
+def test_an_earlier_output_is_replaced(command):
+    for pieces in (4, 8):
+        assert command(f"fit gelu --pieces {pieces} -o t.json")[0] == 0
+        assert pypace.load("t.json").pieces == pieces
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -131,6 +180,8 @@ def test_export_prints_the_units_words(command):
         ("fit gelu --tol 1e-30 -o t.json", "cannot meet"),
         ("fit gelu -o missing/t.json", "missing/t.json"),
         ("fit gelu -o t.json --plot t.json", "cannot both be"),
+        ("fit gelu -o t.json --plot t.nope", "nope"),
+        ("fit gelu -o t.hex", "cannot hold"),
         ("export missing.json", "missing.json"),
         ("export t.json --format pace -o words.hex", "cannot hold"),
         ("export t.json -o ./t.json", "cannot both be"),

@@ -1,4 +1,4 @@
-"""A table as text for other tools: a C header, or the hardware unit's words."""
+"""A table as a C header for libpace."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from pypace._spec.dtypes import SIZES, to_bits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
-from pypace.hardware import to_words
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -41,11 +40,6 @@ static inline pace_table {name}_table(void) {{
 """
 
 
-def hex_words(table: Table) -> str:
-    """One word a line, as Verilog's $readmemh reads them."""
-    return "".join(f"{word:08x}\n" for word in to_words(table).tolist())
-
-
 def c_identifier(text: str) -> str:
     """A prefix for C names that is safe whatever the text."""
     name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
@@ -54,7 +48,7 @@ def c_identifier(text: str) -> str:
 
 @keeping_subnormals()
 def c_header(table: Table, name: str) -> str:
-    """A C99 header that defines `<name>_table()`."""
+    """A C99 header that defines `<name>_table()`. The name is from `c_identifier`."""
     definition = table.definition
     arrays = {
         "coeffs": (definition.coeffs, table.dtype),
@@ -62,33 +56,29 @@ def c_header(table: Table, name: str) -> str:
     }
     if definition.origins is not None:
         arrays["origins"] = (definition.origins, definition.origins.dtype.name)
-    fields = {
+    members = {
         "pieces": table.pieces,
         "degree": table.degree,
         **{field: field for field in arrays},
-        "coeffs_dtype": _constant("", table.dtype),
-        "points_dtype": _constant("", definition.points.dtype.name),
-        "outside": _constant("OUTSIDE_", table.outside),
-        "reduction": _constant("REDUCE_", table.reduction or "none"),
-        "arithmetic": _constant("ARITHMETIC_", table.arithmetic),
-        "eps": _literal(definition.modes.eps, ""),
-        "eps_const": _literal(definition.modes.eps_const, ""),
+        "coeffs_dtype": f"PACE_{table.dtype.upper()}",
+        "points_dtype": f"PACE_{definition.points.dtype.name.upper()}",
+        **definition.modes.in_c(),
     }
     return _HEADER.format(
         summary=repr(table),
-        name=c_identifier(name),
-        dtype=fields["coeffs_dtype"],
+        name=name,
+        dtype=members["coeffs_dtype"],
         arrays="\n".join(_array(field, *array) for field, array in arrays.items()),
-        fields="\n".join(f"  table.{field} = {value};" for field, value in fields.items()),
+        fields="\n".join(
+            f"  table.{field} = {_literal(value)};" for field, value in members.items()
+        ),
     )
 
 
-def _constant(kind: str, value: str) -> str:
-    return f"PACE_{kind}{value.upper()}"
-
-
-def _literal(number: float, suffix: str) -> str:
-    """Hexadecimal, so that no compiler has to round."""
+def _literal(number: str | float, suffix: str = "") -> str:
+    """A value in C. A float is hexadecimal, so that no compiler has to round it."""
+    if not isinstance(number, float):
+        return str(number)
     if not math.isfinite(number):
         return str(number).upper().replace("INF", "INFINITY")
     return re.sub(r"\.?0*p", "p", float(number).hex()) + suffix
