@@ -16,9 +16,11 @@ from pypace._runtime.compilers import not_compiled
 from pypace._runtime.plans import Plans
 from pypace._runtime.site import host_values
 from pypace._spec import algebra
+from pypace._spec.accuracy import Accuracy
 from pypace._spec.arguments import checked_count
 from pypace._spec.definition import Definition, is_exact_in
 from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.inverse import inverse
 from pypace._spec.modes import Modes
 
 if TYPE_CHECKING:
@@ -124,6 +126,37 @@ class Table:
         order = checked_count(n, "n", 0)
         return self.from_definition(algebra.derivative(self.definition, order)) if order else self
 
+    def antiderivative(self) -> Table:
+        """The float64 table of the integral from the first finite point.
+
+        It is continuous, and right beyond the outer points too.
+
+        Raises:
+            ValueError: The table is range-reduced, or periodic with a mean that is not zero.
+
+        >>> Table([[2, 0]], [0, 1], outside="clamp").antiderivative()([1.0, 3.0])
+        array([1., 5.])
+        """
+        return self.from_definition(algebra.antiderivative(self.definition, self._accuracy))
+
+    def inverse(self, tol: float | None = None) -> Table:
+        """The float64 table that takes this one's values back to x.
+
+        Args:
+            tol: A bound for the error in x. By default that error is everywhere within what this
+                table's own error amounts to in x, or within rounding if it has none.
+
+        Raises:
+            ValueError: The table turns or is flat, by more than its own error explains.
+
+        >>> Table([[1, 0, 0]], [1, 4]).inverse()([9.0])
+        array([3.])
+        """
+        if tol is not None and not 0 < tol < np.inf:
+            raise ValueError(f"tol is {tol}; expected a positive, finite number")
+        definition, max_error = inverse(self.definition, self._accuracy, tol)
+        return self.from_definition(definition, "abs", max_error)
+
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Arguments for `pwpa`: coeffs (N, D+1) in powers of x itself, and points (N+1,).
 
@@ -137,7 +170,7 @@ class Table:
         >>> Table([[1, 0, 0]], [2, 4], origins=[3]).to_pwpa()
         (array([[ 1., -6.,  9.]]), array([2., 4.]))
         """
-        return to_pwpa(self.definition, self._error, self._max_error)
+        return to_pwpa(self.definition, self._accuracy)
 
     @classmethod
     def from_scipy(cls, spline: Any) -> Table:
@@ -170,7 +203,7 @@ class Table:
 
         >>> figure = Table([[1, 0]], [-1, 1]).plot(np.sin)  # doctest: +SKIP
         """
-        return plot(self.definition, repr(self), self._error == "rel", self._curve, f)
+        return plot(self.definition, repr(self), self._accuracy.relative, self._curve, f)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON that `pypace.load` reads to the bit. A failure keeps the old file.
@@ -181,6 +214,10 @@ class Table:
         from pypace._io.table_file import Contents, encode
 
         write_atomically(path, encode(Contents(self.definition, self._error, self._max_error)))
+
+    @property
+    def _accuracy(self) -> Accuracy:
+        return Accuracy(self.dtype, self._max_error or 0.0, self._error == "rel")
 
     @property
     def definition(self) -> Definition:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pypace._spec.accuracy import Accuracy
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import arithmetic_dtype, round_to
 from pypace._spec.floats import FORMATS
@@ -21,9 +22,7 @@ _UNFITTED_LOSS = 1e-10  # of its values, that a float64 table with no error of i
 
 @keeping_subnormals()
 @np.errstate(all="ignore")
-def to_pwpa(
-    definition: Definition, error: str | None, max_error: float | None
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def to_pwpa(definition: Definition, accuracy: Accuracy) -> tuple[NDArray[Any], NDArray[Any]]:
     """Coefficients in powers of x, in the table's dtype or else in float64, and their points."""
     modes = definition.modes
     if modes.arithmetic.is_hardware:
@@ -41,7 +40,7 @@ def to_pwpa(
     low, high = finite[:-1], finite[1:]
     x = np.stack([low, pieces.origins.clip(low, high), high])
     offsets = x - pieces.origins
-    scale = np.abs(horner(pieces.coeffs, offsets)) if error == "rel" else 1.0
+    scale = np.abs(horner(pieces.coeffs, offsets)) if accuracy.relative else 1.0
     sizes = magnitude(pieces.coeffs, np.maximum(np.abs(offsets), np.minimum(high - low, 1))) / scale
     judged = np.isfinite(sizes)
     # Where the table is small it may lose as much as where it is typical.
@@ -53,12 +52,12 @@ def to_pwpa(
         loss = np.maximum(stored, magnitude(exact, x) * _roundoff(dtype)) / scale
         return np.where(judged, np.nan_to_num(loss, nan=np.inf), 0)
 
-    if not (loss_in(definition.dtype) > np.maximum(own_loss, (max_error or 0) / 20)).any():
+    if not (loss_in(definition.dtype) > np.maximum(own_loss, accuracy.max_error / 20)).any():
         return round_to(exact, definition.dtype), points
     if definition.dtype == "float64":
-        own_loss = 64 * own_loss if error else sizes * _UNFITTED_LOSS
+        own_loss = 64 * own_loss if accuracy.max_error else sizes * _UNFITTED_LOSS
     loss = loss_in("float64")
-    if (lost := loss > np.maximum(own_loss, max_error or 0)).any():
+    if (lost := loss > np.maximum(own_loss, accuracy.max_error)).any():
         raise ValueError(
             f"in powers of x itself, the table would err by about {float(loss[lost][0]):.1g} near "
             f"x = {x[lost][0]:.6g}, even in float64; call the table itself, which keeps its origins"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from pypace._spec.accuracy import Accuracy
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import arithmetic_dtype, round_to
 from pypace._spec.floats import FORMATS
@@ -12,6 +13,7 @@ from pypace._spec.polynomials import Polynomials, horner, in_float64, magnitude
 from pypace._spec.subnormals import keeping_subnormals
 
 _MAX_ROUNDINGS = 16  # of the largest value, that storing a derivative in float32 may cost
+_MAX_MEAN = 1e-3  # of the largest value: the most that counts as a periodic table's error
 
 
 @keeping_subnormals()
@@ -40,3 +42,36 @@ def derivative(definition: Definition, order: int) -> Definition:
     stored_points = pieces.points if modes.arithmetic.ties_go_left else definition.points
     outside = "zero" if modes.outside == "clamp" else modes.outside
     return Definition(coeffs, stored_points, definition.origins, dtype, Modes(outside))
+
+
+@keeping_subnormals()
+@np.errstate(all="ignore")
+def antiderivative(definition: Definition, accuracy: Accuracy) -> Definition:
+    """The float64 table of the integral from the first finite point, or from 0 without one."""
+    own, outside = Polynomials.of(definition, "antiderivative table"), definition.modes.outside
+    pieces = own.with_pieces_beyond(outside) if outside == "clamp" else own
+    local = pieces.about_left_ends()
+    widths = np.diff(local.points)
+    exact = np.pad(local.coeffs.astype(np.longdouble), ((0, 0), (0, 1)))
+    exact[:, :-1] /= np.arange(exact.shape[1] - 1, 0, -1)
+    if outside == "periodic":
+        # A mean that is only the table's error would leave a jump at the seam.
+        exact[:, -2] -= _negligible_mean(own, horner(exact, widths).sum() / widths.sum(), accuracy)
+    exact[1:, -1] = np.cumsum(np.where(widths > 0, horner(exact, widths), 0))[:-1]
+    start = np.append(own.points[np.isfinite(own.points)], 0)[:1]
+    exact[:, -1] -= local._replace(coeffs=exact).at(start)
+    points = np.hstack([pieces.points[0], local.points[1:-1], pieces.points[-1]])
+    integral = Polynomials(in_float64(exact, widths, local.points), points, local.origins)
+    return integral.definition({"clamp": "extend", "zero": "clamp"}.get(outside, outside))
+
+
+def _negligible_mean(pieces: Polynomials, mean: float, accuracy: Accuracy) -> float:
+    offsets = np.linspace(pieces.points[:-1], pieces.points[1:], 4) - pieces.origins
+    largest = np.abs(horner(pieces.coeffs, offsets)).max()
+    fitted = min(accuracy.fitted(largest), _MAX_MEAN * largest)
+    if not abs(mean) <= fitted + accuracy.rounding(magnitude(pieces.coeffs, offsets).max()):
+        raise ValueError(
+            f"this periodic table has a mean of {float(mean):.6g}, so its antiderivative does not "
+            "repeat, and no table can hold it; subtract the mean first"
+        )
+    return mean

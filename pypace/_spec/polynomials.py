@@ -48,7 +48,7 @@ def shifted(coeffs: NDArray[Any], origins: Floats, new_origins: ArrayLike) -> ND
 class Polynomials(NamedTuple):
     """A table's pieces without its dtype, modes and limits. The end pieces extend."""
 
-    coeffs: Floats
+    coeffs: NDArray[Any]
     points: Floats
     origins: Floats
 
