@@ -2,7 +2,7 @@ project(
   'libpace',
   'c',
   'cpp',
-  version: '0.2.0',
+  version: '0.3.0',
   meson_version: '>=1.3',
   default_options: [
     'buildtype=release',
