@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from scipy.interpolate import PPoly
 from torch.nn import functional
 
 import pypace
-import torch
 from bench.frameworks import both_passes
 from bench.harness import Bench
 from bench.tables import Array, random_table

@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import pypace
 import torch
+
+import pypace
 from bench.harness import Bench, Row
 from bench.options import Shape
 from bench.peers import time_peers

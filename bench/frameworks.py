@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn.functional import gelu
 
 import pypace
-import torch
 from bench.harness import Bench, Row
 from bench.peers import compiled, in_pytorch
 from bench.tables import HEADLINE_SHAPES, copy_target, on_device, random_table

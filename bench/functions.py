@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch.nn import functional
 
 import pypace
-import torch
 from bench.harness import Bench
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

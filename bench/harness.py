@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+
 from bench import timing
 from bench.options import Options, Shape
 from bench.results import Figure, Results

@@ -4,10 +4,10 @@ import os
 import tempfile
 from functools import partial
 
+import torch
 from torch.nn.functional import gelu
 
 import pypace
-import torch
 from bench.harness import Bench
 from bench.tables import on_device, random_table
 from bench.timing import in_new_process

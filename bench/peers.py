@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.dlpack import from_dlpack
 
 import pypace
-import torch
 from bench.harness import Bench, Row
 from bench.tables import Array, on_device
 
@@ -55,9 +55,8 @@ def _cupyx(x: Tensor, coeffs: Tensor, points: Tensor) -> Callable[[], Any]:
 
 
 def _jax(x: Tensor, coeffs: Tensor, points: Tensor) -> Callable[[], Any]:
-    import jax.numpy as jnp
-
     import jax
+    import jax.numpy as jnp
 
     @jax.jit
     def evaluate(x: jax.Array, columns: jax.Array, interior: jax.Array) -> jax.Array:

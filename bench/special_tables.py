@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import special
 
 import pypace
-import torch
 from bench.fitting import print_table
 
 TOLERANCE = 1e-6

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 import pypace
-import torch
 
 Array = NDArray[np.floating]
 

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn import functional
 
 import pypace
-import torch
 from bench.harness import Bench
 
 WIDTHS = (128, 197, 768, 1000, 1024, 2049, 4096, 5001, 8192, 16383, 16384)

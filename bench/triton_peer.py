@@ -1,10 +1,9 @@
 # mypy: ignore-errors
 """A binary search and Horner's rule in one Triton kernel."""
 
+import torch
 import triton
 import triton.language as tl
-
-import torch
 
 BLOCK = 1024
 

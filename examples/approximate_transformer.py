@@ -8,9 +8,9 @@ import argparse
 import math
 from pydoc_data.topics import topics
 
+import torch
 import transformers
 
-import torch
 from pypace.torch import approximate, sweep
 
 ROWS, LENGTH = 8, 256

@@ -3,9 +3,9 @@
 The batch is sharded over all of JAX's devices. To try several on a CPU, set JAX_NUM_CPU_DEVICES=4.
 """
 
+import jax
 import jax.numpy as jnp
 
-import jax
 import pypace
 
 Parameters = dict[str, jax.Array]

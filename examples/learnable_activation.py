@@ -1,7 +1,8 @@
 """Trains a small network whose activation starts as GELU and is learned with the weights."""
 
-import pypace
 import torch
+
+import pypace
 from pypace.torch import PwPA
 
 

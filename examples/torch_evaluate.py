@@ -1,7 +1,8 @@
 """Evaluates a piecewise polynomial with PyTorch, on the GPU if there is one."""
 
-import pypace
 import torch
+
+import pypace
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
-import jax
 from pypace._arrays.base import Stream, View
 from pypace._arrays.dlpack import DLPack
 from pypace._arrays.numpy import LIBRARY as NUMPY

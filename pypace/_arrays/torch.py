@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch.autograd import forward_ad
 
-import torch
 from pypace._arrays.base import Library, Stream, View
 from pypace._binding import CPU
 from pypace._spec.dtypes import CODES

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-import torch
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch import eager, elementwise, evaluate_operands
 from pypace._frameworks.torch.operands import Operands, describe_modes, unwatched

@@ -3,8 +3,9 @@
 import functools
 import math
 
-import pypace
 import torch
+
+import pypace
 
 
 @functools.cache

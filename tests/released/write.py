@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import pypace
-import torch
 from pypace.torch import PwPA
 
 

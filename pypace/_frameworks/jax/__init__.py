@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import jax
+
 from pypace._binding import lib
 from pypace._frameworks.jax import elementwise, rows
 from pypace._frameworks.jax.call import Arrays, Call, Role

@@ -10,9 +10,9 @@ import functools
 import operator
 from typing import Any
 
+import jax
 from jax.interpreters import ad, batching, mlir
 
-import jax
 from pypace._frameworks.jax.call import Arrays, Call, Role
 from pypace._frameworks.jax.kernel import Kernel, new_primitive, result_types
 

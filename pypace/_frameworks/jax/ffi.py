@@ -8,10 +8,10 @@ import math
 from importlib.resources import files
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax
 from pypace._binding import CPU, VERSION, build_info, check, ffi, lib, new_context
 from pypace._frameworks.jax.call import Call, Role
 from pypace._spec.dtypes import CODES, arithmetic_dtype

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-import jax
 from pypace._frameworks.jax import ffi
 from pypace._frameworks.jax.call import LIKE_X, PLANS, Arrays, Call, Role
 from pypace._frameworks.jax.sharding import on_shards

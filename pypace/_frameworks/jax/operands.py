@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec
 
-import jax
 from pypace._arrays import library_of
 from pypace._arrays.numpy import dtype_name
 from pypace._binding import CPU, check, ffi, lib

@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-import jax
 from pypace._arrays.numpy import dtype_name
 from pypace._frameworks.jax import elementwise
 from pypace._frameworks.jax.call import PLANS, Arrays, Call, Role, TableType

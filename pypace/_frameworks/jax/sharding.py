@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
@@ -19,7 +20,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.sharding import GSPMDSharding
 from jaxlib.xla_client import HloSharding, OpSharding
 
-import jax
 from pypace._binding import VERSION
 from pypace._frameworks.jax.call import LIKE_X, Arrays, Call, Role
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+
 from pypace._arrays.torch import LIBRARY, dtype_name
 from pypace._binding import lib
 from pypace._frameworks.torch import eager, rows

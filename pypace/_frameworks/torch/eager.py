@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch import elementwise
 from pypace._frameworks.torch.operands import describe_modes, operands_of

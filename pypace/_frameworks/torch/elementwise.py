@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch.operands import read_settings, source_of
 from pypace._frameworks.torch.operator import GradientError, Operator, batch_first, need_grad

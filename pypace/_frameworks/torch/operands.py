@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
 from pypace._arrays import library_of
 from pypace._arrays.torch import dtype_name
 from pypace._binding import CPU, VERSION

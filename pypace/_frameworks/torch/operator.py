@@ -12,11 +12,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-import torch
 from pypace._arrays.torch import PLAIN_TYPES
 
 _C: Any = torch._C

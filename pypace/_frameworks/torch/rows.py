@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch.elementwise import evaluate, total
 from pypace._frameworks.torch.operands import plan_source, read_settings

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 
 import torch
+from torch import Tensor
+
 from pypace._functions import softmax
 from pypace._table import Table
 from pypace.torch._attention import blocks
 from pypace.torch._attention.arguments import checked, with_seeds
-from torch import Tensor
 
 
 def attention(

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from pypace.torch._attention.arguments import Operands, Options, is_autocasting, storage_order
 from pypace.torch._attention.recompute import recomputed
-from torch import Tensor
 
 Softmax = Callable[[Tensor], Tensor]
 """It maps scores to weights along the last axis. A hidden key has the score -inf."""

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from pypace._frameworks.torch.operator import _is_transforming as is_transforming
 from torch import Tensor
+
+from pypace._frameworks.torch.operator import _is_transforming as is_transforming
 
 Function = Callable[..., tuple[Tensor, ...]]
 """It takes tensors or None, and is deterministic."""

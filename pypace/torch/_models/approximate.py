@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-import torch
 from pypace._table import Table
 from pypace.torch._models import autocast, checkpoints, stack, stand_ins, uncompiled
 from pypace.torch._models.functions import Function, Nature, identify, opened, reduced

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.utils.checkpoint
 
-import torch
 from pypace.torch._models import stack
 
 _CHECKPOINT_FILE = torch.utils.checkpoint.noop_context_fn.__code__.co_filename

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
 from pypace.torch._models.rules import RULES
 
 

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import torch
+
 from pypace.torch._models.functions import Function, Nature
 
 CONSTANT = "constant"

@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-import torch
 from pypace._frameworks.torch.operator import have_memory
 
 KINDS = ("activation", "softmax", "norm")

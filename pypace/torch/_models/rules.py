@@ -15,15 +15,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
-import torch
 from pypace import _functions
 from pypace.torch._models import autocast
 from pypace.torch._models.report import Squaring, are_plain
 from pypace.torch._models.tables import ACTIVATIONS, Tables
-from torch import Tensor
 
 _IS_2_4 = torch.__version__ < "2.5"
 

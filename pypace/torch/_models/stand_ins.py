@@ -14,9 +14,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.nn import Module, functional
-
 import torch
+from torch.nn import Module, functional
 
 _ACTIVATION_NAME = re.compile("gelu|silu|swish|mish", re.IGNORECASE)
 _WHOLE_ACTIVATIONS: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = (

@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-import torch
 from pypace._table import Table
 from pypace.torch._models.approximate import approximate, checked_kinds
 from pypace.torch._models.report import KINDS, Report

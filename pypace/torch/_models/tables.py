@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
+
 from pypace._frameworks.steps import widened
 from pypace._frameworks.torch import evaluate
 from pypace._frameworks.torch.operator import is_watched, need_grad

@@ -3,10 +3,10 @@
 import functools
 import sys
 
+import jax
 import numpy as np
 from jaxlib import _jax
 
-import jax
 import pypace
 
 # JAX has no setting for it, and Gloo would listen on the address of the machine's name.
