@@ -6,10 +6,10 @@ sources = files(
   'src/api/rows.cpp',
   'src/api/system.cpp',
   'src/api/table.cpp',
+  'src/api/table_checks.cpp',
   'src/failure.cpp',
   'src/geometry.cpp',
   'src/overlap.cpp',
-  'src/table.cpp',
   'src/view.cpp',
 )
 includes = [pace_include, include_directories('src')]

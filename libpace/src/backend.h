@@ -1,9 +1,10 @@
-// What a back end does. Arguments have been checked, except for what only it can see.
+// What a back end does. The entry points have checked its arguments.
 #pragma once
 
 #include <initializer_list>
 
 #include "core/gradient.h"
+#include "core/plan.h"
 #include "core/rows.h"
 #include "geometry.h"
 
@@ -16,11 +17,6 @@ struct NamedPointer {
 
 class Backend {
  public:
-  // Checks whatever it can of the memory that a call is about to use.
-  virtual void inspect(const pace_table& table, const pace_context& context) const = 0;
-  virtual void inspect(std::initializer_list<NamedPointer> data,
-                       const pace_context& context) const = 0;
-
   virtual size_t workspace_bytes(const pace_table& table, pace_operation operation,
                                  pace_dtype x_dtype, int64_t count,
                                  const pace_context& context) const = 0;
@@ -48,6 +44,8 @@ class Backend {
 
 class GpuBackend : public Backend {
  public:
+  virtual void require_reachable(std::initializer_list<NamedPointer> data,
+                                 const pace_context& context) const = 0;
   virtual int device_count() const = 0;
   virtual std::string device_name(int device) const = 0;
   virtual void upload(void* destination, const void* source, size_t bytes,

@@ -3,9 +3,10 @@
 
 #include <new>
 
+#include "api/float_mode.h"
+#include "api/table_checks.h"
 #include "backend.h"
 #include "failure.h"
-#include "float_mode.h"
 
 namespace pace {
 
@@ -42,9 +43,25 @@ inline pace_context checked_context(const pace_context* given) {
                                   PACE_PLAN_AT_REST)),
                "the context has unknown flags: 0x%x", given->flags);
   PACE_REQUIRE(uintptr_t(given->workspace) % 16 == 0, "the workspace is not 16-byte aligned");
+  if (given->backend == PACE_CUDA) gpu_backend();  // fails in a build without CUDA
   pace_context context = *given;
   if (!context.workspace) context.workspace_bytes = 0;
   return context;
+}
+
+// A GPU must be able to reach the memory that a call is about to use.
+inline void require_reachable(std::initializer_list<NamedPointer> data,
+                              const pace_context& context) {
+  if (context.backend == PACE_CUDA && !(context.flags & PACE_TRUST_POINTERS))
+    gpu_backend().require_reachable(data, context);
+}
+
+// Checks as much of a table's memory as the host can see.
+inline void require_usable(const pace_table& table, const pace_context& context) {
+  if (context.backend == PACE_CPU) return require_good_points(table);
+  if (table.plan) return require_reachable({{"the plan", table.plan}}, context);
+  require_reachable(
+      {{"coeffs", table.coeffs}, {"points", table.points}, {"origins", table.origins}}, context);
 }
 
 inline const Backend& backend_of(const pace_context& context) {

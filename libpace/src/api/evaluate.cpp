@@ -2,7 +2,7 @@
 #include <cinttypes>
 
 #include "api/entry.h"
-#include "table.h"
+#include "api/table_checks.h"
 
 using namespace pace;
 
@@ -19,10 +19,9 @@ pace_table checked_call(const pace_table* given, const View& x, const View& gate
   out.require_apart_from_or_same_as(x);
   out.require_apart_from_or_same_as(gate);
   require_apart(out, table);
-  const Backend& backend = backend_of(context);
-  backend.inspect(table, context);
+  require_usable(table, context);
   if (x.count) {
-    backend.inspect({{x.name, x.data}, {gate.name, gate.data}, {out.name, out.data}}, context);
+    require_reachable({{x.name, x.data}, {gate.name, gate.data}, {out.name, out.data}}, context);
   }
   return table;
 }
@@ -75,7 +74,7 @@ pace_status pace_gradient(const pace_table* given, const pace_array* x_array,
     PACE_REQUIRE(!slope.role, "a table in a role has no gradient for its coefficients");
     const CoeffArray sums = checked_sums(grad_coeffs, slope);
     for (const View* other : {&x, &grad_out, &grad_x}) grad_coeffs.require_apart_from(*other);
-    backend.inspect({{grad_coeffs.name, grad_coeffs.data}}, context);
+    require_reachable({{grad_coeffs.name, grad_coeffs.data}}, context);
     backend.differentiate(slope, geometry, sums, context);
   });
 }

@@ -2,7 +2,7 @@
 #include <cinttypes>
 
 #include "api/entry.h"
-#include "table.h"
+#include "api/table_checks.h"
 
 using namespace pace;
 
@@ -14,7 +14,7 @@ pace_table checked_row_table(const pace_table* given, pace_role role, const char
   require_serves(table, role);
   PACE_REQUIRE(table.derivative == 0, "the table given as %s is a derivative", name);
   require_apart(out, table);
-  backend_of(context).inspect(table, context);
+  require_usable(table, context);
   return table;
 }
 
@@ -22,7 +22,7 @@ Line checked_line(const View& x, const View& out, int axis, const pace_context& 
   out.require_like(x);
   out.require_distinct_elements();
   out.require_apart_from_or_same_as(x);
-  if (x.count) backend_of(context).inspect({{x.name, x.data}, {out.name, out.data}}, context);
+  if (x.count) require_reachable({{x.name, x.data}, {out.name, out.data}}, context);
   return {x.shape[axis], x.strides[axis], out.strides[axis]};
 }
 
@@ -33,7 +33,7 @@ Columns checked_columns(const View& vector, const Line& line, const View& out,
                "%s has shape %s; expected (%" PRId64 ",), x's last dimension", vector.name,
                vector.shape_text().c_str(), line.width);
   out.require_apart_from(vector);
-  if (out.count) backend_of(context).inspect({{vector.name, vector.data}}, context);
+  if (out.count) require_reachable({{vector.name, vector.data}}, context);
   return {vector.data, vector.strides[0], vector.dtype};
 }
 

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "api/entry.h"
-#include "table.h"
+#include "api/table_checks.h"
 
 using namespace pace;
 
@@ -32,7 +32,7 @@ pace_status transpose(const pace_array* from_array, const char* from_name,
     to.require_apart_from(from);
     if (from.count == 0) return;
     const Backend& backend = backend_of(context);
-    backend.inspect({{from_name, from.data}, {to_name, to.data}}, context);
+    require_reachable({{from_name, from.data}, {to_name, to.data}}, context);
     backend.copy(Geometry(from, no_gate, to), context);
   });
 }

@@ -21,6 +21,12 @@ PACE_HD constexpr pace_dtype arithmetic_dtype(pace_dtype a, pace_dtype b) {
   return a == PACE_FLOAT64 || b == PACE_FLOAT64 ? PACE_FLOAT64 : PACE_FLOAT32;
 }
 
+// Calls visit(T{}) with the arithmetic type: double if either dtype is float64, else float.
+template <class Visit>
+auto with_arithmetic(pace_dtype a, pace_dtype b, Visit visit) {
+  return arithmetic_dtype(a, b) == PACE_FLOAT64 ? visit(double{}) : visit(float{});
+}
+
 PACE_HD constexpr double least_normal(pace_dtype dtype) {
   return dtype == PACE_FLOAT64 ? 0x1p-1022 : dtype == PACE_FLOAT16 ? 0x1p-14 : 0x1p-126;
 }

@@ -53,6 +53,13 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   return layout;
 }
 
+inline size_t plan_bytes(const pace_table& table, pace_dtype x_dtype) {
+  const size_t answers = size_of(x_dtype) == 2 ? kAnswerBytes : 0;
+  return answers + with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
+           return plan_layout<decltype(zero)>(table).answers_offset;
+         });
+}
+
 // The lookup half of a Table type, over an index anywhere in memory.
 template <class T>
 struct IndexedTable {

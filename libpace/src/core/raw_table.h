@@ -5,6 +5,8 @@
 
 namespace pace {
 
+inline int coeff_count(const pace_table& table) { return int(table.pieces) * (table.degree + 1); }
+
 PACE_HD double point_of(const pace_table& table, int index) {
   const char* points = static_cast<const char*>(table.points);
   return load<double>(points + index * table.point_stride, table.points_dtype);

@@ -10,6 +10,11 @@
 
 namespace pace {
 
+inline pace_dtype softmax_dtype(const pace_table& exp, const pace_table& reciprocal,
+                                pace_dtype x_dtype) {
+  return arithmetic_dtype(arithmetic_dtype(exp.coeffs_dtype, reciprocal.coeffs_dtype), x_dtype);
+}
+
 // The axis along which rows run. Steps are in bytes.
 struct Line {
   int64_t width, x_step, out_step;

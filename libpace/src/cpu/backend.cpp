@@ -6,7 +6,6 @@
 
 #include "cpu/cpu.h"
 #include "failure.h"
-#include "table.h"
 
 namespace pace::cpu {
 namespace {
@@ -43,12 +42,6 @@ const InstructionSet& choose_instruction_set() {
 }
 
 class Cpu final : public Backend {
-  void inspect(const pace_table& table, const pace_context&) const override {
-    require_good_points(table);
-  }
-
-  void inspect(std::initializer_list<NamedPointer>, const pace_context&) const override {}
-
   size_t workspace_bytes(const pace_table&, pace_operation, pace_dtype, int64_t,
                          const pace_context&) const override {
     return 0;

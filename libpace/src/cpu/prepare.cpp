@@ -1,7 +1,6 @@
 #include "core/prepare.h"
 
 #include "cpu/cpu.h"
-#include "table.h"
 
 namespace pace::cpu {
 namespace {

@@ -2,7 +2,6 @@
 #include "cpu/cpu.h"
 #include "cpu/staging.h"
 #include "cpu/threads.h"
-#include "table.h"
 
 namespace pace::cpu {
 namespace {

@@ -1,7 +1,6 @@
 // The core on one element at a time.
 #include "cpu/cpu.h"
 #include "cpu/threads.h"
-#include "table.h"
 
 namespace pace::cpu {
 namespace {

@@ -1,6 +1,5 @@
 // The CUDA back end: chooses the kernels for a call.
 #include "cuda/kernels.cuh"
-#include "table.h"
 
 namespace pace::cuda {
 namespace {
@@ -92,20 +91,13 @@ class RelaxedCapture {
 };
 
 class Cuda final : public GpuBackend {
-  void inspect(const pace_table& table, const pace_context& context) const override {
-    if (table.plan) return inspect({{"the plan", table.plan}}, context);
-    inspect({{"coeffs", table.coeffs}, {"points", table.points}, {"origins", table.origins}},
-            context);
-  }
-
   // A kernel that touched plain host memory would break the CUDA context for good.
-  void inspect(std::initializer_list<NamedPointer> data,
-               const pace_context& context) const override {
-    if (context.flags & PACE_TRUST_POINTERS) return;
+  void require_reachable(std::initializer_list<NamedPointer> data,
+                         const pace_context& context) const override {
     const Launcher launcher(context);
     // Memory that a graph allocates is unknown to the driver until the graph runs.
     if (launcher.is_capturing()) return;
-    const auto require_reachable = [&](NamedPointer named) {
+    const auto require = [&](NamedPointer named) {
       if (!named.pointer) return;
       cudaPointerAttributes attributes;
       check(cudaPointerGetAttributes(&attributes, named.pointer), "checking a pointer");
@@ -113,8 +105,8 @@ class Cuda final : public GpuBackend {
       PACE_REQUIRE(attributes.devicePointer || (on_host && launcher.device().reads_host_memory),
                    "%s is not in memory that GPU %d can reach", named.name, context.device);
     };
-    for (const NamedPointer named : data) require_reachable(named);
-    require_reachable({"the workspace", context.workspace});
+    for (const NamedPointer named : data) require(named);
+    require({"the workspace", context.workspace});
   }
 
   size_t workspace_bytes(const pace_table& table, pace_operation operation, pace_dtype x_dtype,

@@ -39,14 +39,14 @@ cuda_args += [
 dependencies += dependency('dl')
 sources += files(
   'backend.cu',
-  'gradient.cu',
-  'held_norm.cu',
-  'held_softmax.cu',
-  'packed_double.cu',
-  'packed_float.cu',
-  'packed_high_degree.cu',
+  'elementwise/gradient.cu',
+  'elementwise/packed_double.cu',
+  'elementwise/packed_float.cu',
+  'elementwise/packed_high_degree.cu',
+  'elementwise/scalar.cu',
   'prepare.cu',
+  'rows/held_norm.cu',
+  'rows/held_softmax.cu',
+  'rows/streamed.cu',
   'runtime.cu',
-  'scalar.cu',
-  'streamed_rows.cu',
 )

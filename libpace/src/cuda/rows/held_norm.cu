@@ -1,5 +1,5 @@
-#include "cuda/held_row.cuh"
-#include "cuda/row_scale.cuh"
+#include "cuda/rows/held_row.cuh"
+#include "cuda/rows/row_scale.cuh"
 
 namespace pace::cuda {
 namespace {

@@ -1,6 +1,6 @@
-#include "cuda/held_row.cuh"
-#include "cuda/quick_exp.cuh"
-#include "cuda/row_scale.cuh"
+#include "cuda/rows/held_row.cuh"
+#include "cuda/rows/quick_exp.cuh"
+#include "cuda/rows/row_scale.cuh"
 
 namespace pace::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // Rows of any width, stride and dtype. Each pass reads the row again, mostly from the L2 cache.
 #include "cuda/kernels.cuh"
-#include "cuda/row_scale.cuh"
+#include "cuda/rows/row_scale.cuh"
 
 namespace pace::cuda {
 namespace {

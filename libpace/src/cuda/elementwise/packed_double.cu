@@ -1,4 +1,4 @@
-#include "cuda/packed.cuh"
+#include "cuda/elementwise/packed.cuh"
 
 namespace pace::cuda {
 

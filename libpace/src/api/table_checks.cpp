@@ -1,4 +1,4 @@
-#include "table.h"
+#include "api/table_checks.h"
 
 #include <cinttypes>
 
@@ -152,13 +152,6 @@ void require_apart(const View& result, const pace_table& table) {
           &table.point_stride);
   require("origins", table.origins, arithmetic_dtype(table.coeffs_dtype, PACE_FLOAT32),
           {table.pieces}, nullptr);
-}
-
-size_t plan_bytes(const pace_table& table, pace_dtype x_dtype) {
-  const size_t answers = size_of(x_dtype) == 2 ? kAnswerBytes : 0;
-  return answers + with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
-           return plan_layout<decltype(zero)>(table).answers_offset;
-         });
 }
 
 }  // namespace pace

@@ -23,19 +23,4 @@ void require_good_points(const pace_table& table);
 // A result must not overwrite the table.
 void require_apart(const View& result, const pace_table& table);
 
-size_t plan_bytes(const pace_table& table, pace_dtype x_dtype);
-
-// Calls visit(T{}) with the arithmetic type: double if either dtype is float64, else float.
-template <class Visit>
-auto with_arithmetic(pace_dtype a, pace_dtype b, Visit visit) {
-  return arithmetic_dtype(a, b) == PACE_FLOAT64 ? visit(double{}) : visit(float{});
-}
-
-inline pace_dtype softmax_dtype(const pace_table& exp, const pace_table& reciprocal,
-                                pace_dtype x_dtype) {
-  return arithmetic_dtype(arithmetic_dtype(exp.coeffs_dtype, reciprocal.coeffs_dtype), x_dtype);
-}
-
-inline int coeff_count(const pace_table& table) { return int(table.pieces) * (table.degree + 1); }
-
 }  // namespace pace

@@ -1,7 +1,7 @@
 // float32 tables of degree 12 to 15, which is four words a piece, on large arrays. Fetching the
 // coefficients nearly fills shared memory's bandwidth here, so each bank conflict shows.
-#include "cuda/engines.cuh"
-#include "cuda/feed.cuh"
+#include "cuda/elementwise/engines.cuh"
+#include "cuda/elementwise/feed.cuh"
 #include "cuda/kernels.cuh"
 
 namespace pace::cuda {

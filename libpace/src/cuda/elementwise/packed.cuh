@@ -1,8 +1,8 @@
 // Instantiated over several files so that they compile side by side.
 #pragma once
 
-#include "cuda/engines.cuh"
-#include "cuda/feed.cuh"
+#include "cuda/elementwise/engines.cuh"
+#include "cuda/elementwise/feed.cuh"
 #include "cuda/kernels.cuh"
 
 namespace pace::cuda {

@@ -1,8 +1,8 @@
 // The kernel that feeds an engine from memory, at the speed of a copy.
 #pragma once
 
-#include "cuda/schedule.cuh"
-#include "cuda/units.cuh"
+#include "cuda/elementwise/schedule.cuh"
+#include "cuda/elementwise/units.cuh"
 
 namespace pace::cuda {
 

@@ -1,6 +1,6 @@
 // Both gradients in one pass. Coefficient sums gather in `slots` float64 arrays in the workspace,
 // which a last kernel adds up in a fixed order.
-#include "cuda/feed.cuh"
+#include "cuda/elementwise/feed.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/staging.cuh"
 
