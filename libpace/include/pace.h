@@ -69,7 +69,7 @@ PACE_API pace_status pace_cuda_device_name(int32_t device, char* name, size_t ca
 /* ---- Arrays ----------------------------------------------------------------------------- */
 
 typedef int32_t pace_dtype;
-enum { PACE_FLOAT32 = 0, PACE_FLOAT64 = 1, PACE_FLOAT16 = 2, PACE_BFLOAT16 = 3 };
+enum pace_dtypes { PACE_FLOAT32 = 0, PACE_FLOAT64 = 1, PACE_FLOAT16 = 2, PACE_BFLOAT16 = 3 };
 
 /* A view of memory. Any alignment and any strides will do, zero and negative ones included. */
 typedef struct pace_array {
@@ -150,10 +150,10 @@ enum {
   PACE_ARITHMETIC_PACE = 1
 };
 
-/* The function that a row operation makes of a table. With a role, pace_evaluate gives that very
- * function or its derivative. x is then float32 or float64, also for a hardware table, which has
- * its input rounded to its format. A table's range is its domain if it has one, else what lies
- * between its outer points. */
+/* The function that an operation makes of a table. With a role, pace_evaluate gives that very
+ * function or its derivative. A hardware table then has its input rounded to its format. The
+ * roles of the row operations take x in their arithmetic, float32 or float64. A table's range is
+ * its domain if it has one, else what lies between its outer points. */
 typedef int32_t pace_role;
 enum {
   PACE_ROLE_NONE = 0,
@@ -163,7 +163,9 @@ enum {
   /* A positive, finite x beyond the table's range, or its format's, is scaled into it by a power
    * of two, and the result is scaled back. */
   PACE_ROLE_RECIPROCAL = 2,
-  PACE_ROLE_RSQRT = 3
+  PACE_ROLE_RSQRT = 3,
+  /* The table as it is, for x of any dtype: only a hardware table's input is rounded. */
+  PACE_ROLE_ACTIVATION = 4
 };
 
 typedef struct pace_table {
@@ -232,6 +234,15 @@ PACE_API pace_status pace_evaluate_contiguous(const pace_table* table, pace_dtyp
                                               int64_t count, const void* x, void* out,
                                               const pace_context* context);
 
+/* The gradients of sum(grad_out * out) for pace_evaluate's x and gate, in one pass. Either result
+ * may be NULL, and neither may overlap an input. grad_gate is pace_evaluate with grad_out as its
+ * gate, and grad_x is the next derivative * gate * grad_out, rounded to x's dtype at the end.
+ * It wants the workspace of PACE_EVALUATE, and takes no gate in a row operation's role. */
+PACE_API pace_status pace_evaluate_backward(const pace_table* table, const pace_array* x,
+                                            const pace_array* gate, const pace_array* grad_out,
+                                            const pace_array* grad_x, const pace_array* grad_gate,
+                                            const pace_context* context);
+
 /* The gradients of sum(grad_out * table(x)), in one pass. Either result may be NULL.
  * grad_x is like x. grad_coeffs is (pieces, degree + 1) of any dtype, and is overwritten; its
  * sums are within 1e-4 of the sum of their terms' magnitudes (1e-12 in float64 arithmetic).
@@ -242,8 +253,9 @@ PACE_API pace_status pace_gradient(const pace_table* table, const pace_array* x,
 
 typedef int32_t pace_operation;
 enum {
-  PACE_EVALUATE = 0,       /* also pace_gradient without grad_coeffs */
-  PACE_GRADIENT_COEFFS = 1 /* pace_gradient with grad_coeffs */
+  PACE_EVALUATE = 0,        /* also pace_gradient without grad_coeffs */
+  PACE_GRADIENT_COEFFS = 1, /* pace_gradient with grad_coeffs */
+  PACE_NORM_BACKWARD = 2    /* with grad_weight or grad_bias; see pace_row_workspace_bytes */
 };
 
 /* Evaluating a plan on fewer elements than this wants no workspace. */
@@ -279,6 +291,32 @@ PACE_API pace_status pace_rms_norm(const pace_table* rsqrt, const pace_array* x,
                                    const pace_array* weight, double eps, const pace_array* out,
                                    const pace_context* context);
 
+/* The gradients of sum(grad_out * out), exactly those of the approximation: the maximum of a
+ * softmax has its share, which ties divide equally. Any result may be NULL. grad_out and grad_x
+ * are like x, and grad_x may be the very same view as either. grad_weight and grad_bias are 1-d of
+ * any dtype, are overwritten, and have the same bits on every run; on a GPU they need the
+ * workspace.
+ */
+PACE_API pace_status pace_softmax_backward(const pace_table* exp, const pace_table* reciprocal,
+                                           const pace_array* x, const pace_array* grad_out,
+                                           int32_t axis, const pace_array* grad_x,
+                                           const pace_context* context);
+PACE_API pace_status pace_layer_norm_backward(
+    const pace_table* rsqrt, const pace_array* x, const pace_array* weight, const pace_array* bias,
+    const pace_array* grad_out, double eps, const pace_array* grad_x, const pace_array* grad_weight,
+    const pace_array* grad_bias, const pace_context* context);
+PACE_API pace_status pace_rms_norm_backward(const pace_table* rsqrt, const pace_array* x,
+                                            const pace_array* weight, const pace_array* grad_out,
+                                            double eps, const pace_array* grad_x,
+                                            const pace_array* grad_weight,
+                                            const pace_context* context);
+
+/* pace_workspace_bytes for any operation, on `count` elements in rows of `width`. A greater count
+ * never wants less. */
+PACE_API pace_status pace_row_workspace_bytes(const pace_table* table, pace_operation operation,
+                                              pace_dtype x_dtype, int64_t count, int64_t width,
+                                              const pace_context* context, size_t* bytes);
+
 /* ---- For callers without the CUDA runtime; these need a PACE_CUDA context ---------------- */
 
 /* Queues a copy to the device. `source` is pageable host memory, free to reuse on return.
@@ -296,19 +334,23 @@ PACE_API pace_status pace_wait_for_stream(const pace_context* context, void* str
 /* Sets *capturing to 1 if the context's stream is being captured in a graph, else to 0. */
 PACE_API pace_status pace_is_capturing(const pace_context* context, int32_t* capturing);
 
-/* The next three tell a caller when device memory may be freed, without waiting for the device.
- * They, pace_upload and a stream's pace_synchronize leave other threads' captures unharmed. */
+/* The work that still uses some device memory, so that a caller can free it without waiting for the
+ * device. It starts as zeros, and stays at one address until it is finished. The caller keeps
+ * calls on one pace_use from running at once. These calls, pace_upload and a stream's
+ * pace_synchronize leave other threads' captures unharmed. */
+typedef struct pace_use {
+  void* event;    /* recorded after the latest work, or NULL */
+  int32_t graphs; /* the captured uses whose graphs still exist; a thread of CUDA's lowers it */
+} pace_use;
 
-/* Records a new event on the context's stream. It gives PACE_ERROR_CAPTURE during a capture. */
-PACE_API pace_status pace_record_event(const pace_context* context, void** event);
+/* Notes the work now queued on the context's stream. During a capture that is a use by the graph
+ * and its executables. Otherwise it records the event anew, unless `record` is 0. */
+PACE_API pace_status pace_note_use(const pace_context* context, pace_use* use, int32_t record);
 
-/* Sets *done to 1 and destroys the event if the work before it has run, else sets *done to 0. */
-PACE_API pace_status pace_query_event(const pace_context* context, void* event, int32_t* done);
-
-/* If the context's stream is being captured, adds 1 to *count, which is in host memory. A thread of
- * CUDA's subtracts it atomically once the graph and its executables are gone and their work has
- * run. Until then the counter must stay where it is. */
-PACE_API pace_status pace_retain_for_capture(const pace_context* context, int32_t* count);
+/* Sets *finished to 1 if no graph is left and the event's work has run, else to 0. An event that
+ * has run is destroyed. The context's stream is not used. */
+PACE_API pace_status pace_is_finished(const pace_context* context, pace_use* use,
+                                      int32_t* finished);
 
 #ifdef __cplusplus
 }

@@ -5,7 +5,7 @@
 
 #include "core/gradient.h"
 #include "core/plan.h"
-#include "core/rows.h"
+#include "core/row_gradients.h"
 #include "geometry.h"
 
 namespace pace {
@@ -24,6 +24,10 @@ class Backend {
   virtual void evaluate(const pace_table& table, const Geometry& geometry,
                         const pace_context& context) const = 0;
 
+  // For a call with a gate. `out` is grad_x, and grad_gate may have been left out.
+  virtual void evaluate_backward(const pace_table& table, const Geometry& geometry,
+                                 const pace_context& context) const = 0;
+
   // `slope` is the table one derivative higher. The gate is grad_out, and out, if any, grad_x.
   virtual void differentiate(const pace_table& slope, const Geometry& geometry,
                              const CoeffArray& grad_coeffs, const pace_context& context) const = 0;
@@ -34,6 +38,12 @@ class Backend {
                        const pace_context& context) const = 0;
   virtual void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
                          const Line& line, const pace_context& context) const = 0;
+  virtual void softmax_backward(const pace_table& exp, const pace_table& reciprocal,
+                                const Geometry& geometry, const Line& line,
+                                const pace_context& context) const = 0;
+  virtual void normalize_backward(const pace_table& rsqrt, const Norm& norm,
+                                  const NormGradients& results, const Geometry& geometry,
+                                  const Line& line, const pace_context& context) const = 0;
 
   // out = x, bit for bit.
   virtual void copy(const Geometry& geometry, const pace_context& context) const = 0;
@@ -46,6 +56,8 @@ class GpuBackend : public Backend {
  public:
   virtual void require_reachable(std::initializer_list<NamedPointer> data,
                                  const pace_context& context) const = 0;
+  virtual size_t norm_workspace_bytes(pace_dtype arithmetic, int64_t rows, int64_t width,
+                                      const pace_context& context) const = 0;
   virtual int device_count() const = 0;
   virtual std::string device_name(int device) const = 0;
   virtual void upload(void* destination, const void* source, size_t bytes,
@@ -53,9 +65,8 @@ class GpuBackend : public Backend {
   virtual void synchronize(const pace_context& context, bool whole_device) const = 0;
   virtual void wait_for_stream(const pace_context& context, void* stream) const = 0;
   virtual bool is_capturing(const pace_context& context) const = 0;
-  virtual void* record_event(const pace_context& context) const = 0;
-  virtual bool query_event(const pace_context& context, void* event) const = 0;
-  virtual void retain_for_capture(const pace_context& context, int32_t* count) const = 0;
+  virtual void note_use(const pace_context& context, pace_use& use, bool record) const = 0;
+  virtual bool is_finished(const pace_context& context, pace_use& use) const = 0;
 
  protected:
   ~GpuBackend() = default;

@@ -4,19 +4,22 @@
 
 namespace pace {
 
-Geometry::Geometry(const View& x, const View& gate, const View& out, int skipped_axis)
-    : dtype_(x.dtype), data_{x.data, gate.data, out.data} {
+Geometry::Geometry(const View* const (&views)[kOperands], int skipped_axis) {
+  const View& x = *views[kX];
+  const auto is_given = [&](int o) { return views[o] && views[o]->given; };
+  dtype_ = x.dtype;
+  for (int o = 0; o < kOperands; ++o) data_[o] = is_given(o) ? views[o]->data : nullptr;
   if (x.count == 0) {
     count_ = parts_ = 0;
     return;
   }
   // Memory is walked upward in the order of the operand that is written.
-  const int leader = out.given ? kOut : kX;
+  const int leader = is_given(kOut) ? kOut : kX;
   for (int d = 0; d < x.ndim; ++d) {
     if (x.shape[d] == 1 || d == skipped_axis) continue;
     Dimension& dim = dims_[ndim_++];
-    dim = {x.shape[d],
-           {x.strides[d], gate.given ? gate.strides[d] : 0, out.given ? out.strides[d] : 0}};
+    dim.size = x.shape[d];
+    for (int o = 0; o < kOperands; ++o) dim.strides[o] = is_given(o) ? views[o]->strides[d] : 0;
     count_ *= dim.size;
     if (dim.strides[leader] >= 0) continue;
     for (int o = 0; o < kOperands; ++o) {
@@ -30,7 +33,7 @@ Geometry::Geometry(const View& x, const View& gate, const View& out, int skipped
 
   if (ndim_ == 0) {
     const int64_t size = size_of(dtype_);
-    dims_[ndim_++] = {1, {size, size, size}};
+    dims_[ndim_++] = {1, {size, size, size, size, size}};
   }
   int last = 0;
   for (int d = 1; d < ndim_; ++d) {
@@ -60,7 +63,7 @@ Elements Geometry::part(int64_t index) const {
     space.sizes[d] = d + 1 < space.ndim ? Divider::by(dims_[d].size) : Divider{dims_[d].size, 0, 0};
     space.count *= dims_[d].size;
   }
-  Operand* const operands[] = {&part.x, &part.gate, &part.out};
+  Operand* const operands[] = {&part.x, &part.gate, &part.out, &part.grad, &part.grad_gate};
   for (int o = 0; o < kOperands; ++o) {
     if (!data_[o]) continue;
     Operand& operand = *operands[o];

@@ -8,8 +8,11 @@ namespace pace {
 
 class Geometry {
  public:
-  // The gate or out may have been left out. `skipped_axis`, if any, stays at index 0.
-  Geometry(const View& x, const View& gate, const View& out, int skipped_axis = -1);
+  // The operands of Elements, in their order. All but x may be null or have been left out.
+  enum { kX, kGate, kOut, kGrad, kGradGate, kOperands };
+
+  // `skipped_axis`, if any, stays at index 0.
+  explicit Geometry(const View* const (&views)[kOperands], int skipped_axis = -1);
 
   int64_t count() const { return count_; }
   pace_dtype dtype() const { return dtype_; }
@@ -21,7 +24,6 @@ class Geometry {
   }
 
  private:
-  enum { kX, kGate, kOut, kOperands };
   struct Dimension {
     int64_t size;
     int64_t strides[kOperands];

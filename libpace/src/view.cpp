@@ -18,8 +18,17 @@ void require_dtype(pace_dtype dtype, const char* name) {
 }
 
 const char* name_of(pace_dtype dtype) {
-  static const char* const names[] = {"float32", "float64", "float16", "bfloat16"};
-  return names[dtype];
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT32:
+      return "float32";
+    case PACE_FLOAT64:
+      return "float64";
+    case PACE_FLOAT16:
+      return "float16";
+    case PACE_BFLOAT16:
+      return "bfloat16";
+  }
+  __builtin_unreachable();
 }
 
 View::View(const pace_array* array, const char* name, Need need) : name(name) {

@@ -11,7 +11,7 @@ void require_dtype(pace_dtype dtype, const char* name);
 const char* name_of(pace_dtype dtype);
 
 struct View {
-  const char* name;
+  const char* name = "";
   char* data = nullptr;
   bool given = false;
   pace_dtype dtype = PACE_FLOAT32;
@@ -22,6 +22,7 @@ struct View {
   int64_t lowest = 0, highest = 0;  // the offsets of the outermost elements
 
   enum Need { kRequired, kOptional };
+  View() {}  // an array that was left out
   View(const pace_array* array, const char* name, Need need = kRequired);
   View(const View&) = delete;
 

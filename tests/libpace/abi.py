@@ -14,7 +14,7 @@ LIBRARY = Path(pypace.get_library_dir(), "libpace.so")
 DTYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 3}
 OUTSIDE = {"extend": 0, "clamp": 1, "nan": 2, "periodic": 3, "zero": 4}
 REDUCTIONS = {None: 0, "exp": 1, "reciprocal": 2, "sqrt": 3, "rsqrt": 4}
-ROLES = {None: 0, "exp": 1, "reciprocal": 2, "rsqrt": 3}
+ROLES = {None: 0, "exp": 1, "reciprocal": 2, "rsqrt": 3, "activation": 4}
 
 
 def declarations():
@@ -86,6 +86,15 @@ class Caller:
         held = table.definition
         coeffs = held.coeffs.astype(table.dtype)
         return self.table(coeffs, held.points, held.origins, table.outside, plan_dtype, **fields)
+
+    def in_role(self, table, role, x, order=0):
+        """The table in this role, or its derivative, at a NumPy array."""
+        table.role, table.derivative = ROLES[role], order
+        x, out = (self.library.array(each) for each in (x, np.zeros_like(x)))
+        arrays = self.array(x), self.ffi.NULL, self.array(out)
+        self.check(self.lib.pace_evaluate(table, *arrays, self.context()))
+        table.derivative = 0
+        return self.library.numpy(out)
 
     def context(self, flags=0):
         backend = self.lib.PACE_CUDA if self.library.on_gpu else self.lib.PACE_CPU

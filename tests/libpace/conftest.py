@@ -12,3 +12,8 @@ def c(backend):
 @pytest.fixture
 def gpu():
     return Caller(libraries.get("cupy"))
+
+
+@pytest.fixture
+def host():
+    return Caller(libraries.get("numpy"))

@@ -5,9 +5,7 @@ import time
 import numpy as np
 import pytest
 
-import libraries
 import oracle
-from abi import Caller
 from helpers import assert_same_bits, probes, random_table, random_values
 
 each_form = pytest.mark.parametrize("planned", [False, True], ids=["raw", "plan"])
@@ -154,9 +152,9 @@ def test_coefficient_gradients_need_their_workspace(gpu, rng):
 
 
 @pytest.mark.gpu
-def test_host_pointers_do_not_break_the_context(gpu, rng):
+def test_host_pointers_do_not_break_the_context(gpu, host, rng):
     coeffs, points = random_table(rng, 4, 1)
-    x, host = random_values(rng, 100), Caller(libraries.get("numpy"))
+    x = random_values(rng, 100)
     status, _ = evaluate(gpu, host.table(coeffs, points), x, gpu.context())
     assert status in (gpu.lib.PACE_OK, gpu.lib.PACE_ERROR_ARGUMENT)  # some GPUs can read them
     status, y = evaluate(gpu, gpu.table(coeffs, points), x, gpu.context())
@@ -186,19 +184,22 @@ def test_uploading_and_capture_without_the_runtime(gpu):
 def test_events_and_graphs_tell_when_memory_is_free(gpu):
     (stream, handle), context = gpu.library.new_stream(), gpu.context()
     context.stream = gpu.ffi.cast("void*", handle)
-    event, done, graphs = gpu.ffi.new("void**"), gpu.ffi.new("int32_t*"), gpu.ffi.new("int32_t*")
-    gpu.check(gpu.lib.pace_record_event(context, event))
-    gpu.check(gpu.lib.pace_retain_for_capture(context, graphs))
+    use, finished = gpu.ffi.new("pace_use*"), gpu.ffi.new("int32_t*")
+
+    def is_finished():
+        gpu.check(gpu.lib.pace_is_finished(gpu.context(), use, finished))
+        return finished[0]
+
+    gpu.check(gpu.lib.pace_note_use(context, use, 1))
     stream.synchronize()
-    assert graphs[0] == 0
+    assert use.event != gpu.ffi.NULL
     stream.begin_capture()
-    gpu.check(gpu.lib.pace_query_event(gpu.context(), event[0], done))
-    assert gpu.lib.pace_record_event(context, event) == gpu.lib.PACE_ERROR_CAPTURE
-    gpu.check(gpu.lib.pace_retain_for_capture(context, graphs))
+    assert is_finished()
+    gpu.check(gpu.lib.pace_note_use(context, use, 1))
     graph = stream.end_capture()
-    assert (done[0], graphs[0]) == (1, 1)
+    assert (is_finished(), use.graphs, use.event) == (0, 1, gpu.ffi.NULL)
     del graph
     deadline = time.monotonic() + 10
-    while graphs[0] and time.monotonic() < deadline:
+    while not is_finished() and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert graphs[0] == 0
+    assert is_finished()

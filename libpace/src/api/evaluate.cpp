@@ -44,7 +44,7 @@ pace_status pace_evaluate(const pace_table* given, const pace_array* x_array,
     const pace_context context = checked_context(given_context);
     const View x(x_array, "x"), gate(gate_array, "gate", View::kOptional), out(out_array, "out");
     const pace_table table = checked_call(given, x, gate, out, context);
-    if (x.count) backend_of(context).evaluate(table, Geometry(x, gate, out), context);
+    if (x.count) backend_of(context).evaluate(table, Geometry({&x, &gate, &out}), context);
   });
 }
 
@@ -53,6 +53,36 @@ pace_status pace_evaluate_contiguous(const pace_table* table, pace_dtype dtype, 
   const pace_array x_array{const_cast<void*>(x), dtype, 1, &count, nullptr};
   const pace_array out_array{out, dtype, 1, &count, nullptr};
   return pace_evaluate(table, &x_array, nullptr, &out_array, context);
+}
+
+pace_status pace_evaluate_backward(const pace_table* given, const pace_array* x_array,
+                                   const pace_array* gate_array, const pace_array* grad_out_array,
+                                   const pace_array* grad_x_array,
+                                   const pace_array* grad_gate_array,
+                                   const pace_context* given_context) {
+  return guarded([&] {
+    const pace_context context = checked_context(given_context);
+    const View x(x_array, "x"), gate(gate_array, "gate", View::kOptional);
+    const View grad_out(grad_out_array, "grad_out"),
+        grad_x(grad_x_array, "grad_x", View::kOptional);
+    const View grad_gate(grad_gate_array, "grad_gate", View::kOptional);
+    pace_table table = checked_call(given, x, grad_out, grad_x, context);
+    PACE_REQUIRE(!gate.given || !is_row_role(table.role),
+                 "a table in the role of %s takes no gate going backward", role_name(table.role));
+    if (gate.given || grad_gate.given) checked_call(given, x, gate, grad_gate, context);
+    for (const View* result : {&grad_x, &grad_gate}) {
+      for (const View* input : {&x, &gate, &grad_out}) result->require_apart_from(*input);
+    }
+    grad_x.require_apart_from(grad_gate);
+    const Backend& backend = backend_of(context);
+    if (grad_x.count && gate.given) {
+      return backend.evaluate_backward(table, Geometry({&x, &gate, &grad_x, &grad_out, &grad_gate}),
+                                       context);
+    }
+    if (grad_gate.count) backend.evaluate(table, Geometry({&x, &grad_out, &grad_gate}), context);
+    ++table.derivative;
+    if (grad_x.count) backend.evaluate(table, Geometry({&x, &grad_out, &grad_x}), context);
+  });
 }
 
 pace_status pace_gradient(const pace_table* given, const pace_array* x_array,
@@ -66,7 +96,7 @@ pace_status pace_gradient(const pace_table* given, const pace_array* x_array,
     pace_table slope = checked_call(given, x, grad_out, grad_x, context);
     ++slope.derivative;
     const Backend& backend = backend_of(context);
-    const Geometry geometry(x, grad_out, grad_x);
+    const Geometry geometry({&x, &grad_out, &grad_x});
     if (!grad_coeffs.given) {
       if (grad_x.count) backend.evaluate(slope, geometry, context);
       return;

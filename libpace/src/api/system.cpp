@@ -81,26 +81,18 @@ pace_status pace_is_capturing(const pace_context* given, int32_t* capturing) {
   });
 }
 
-pace_status pace_record_event(const pace_context* given, void** event) {
+pace_status pace_note_use(const pace_context* given, pace_use* use, int32_t record) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
-    PACE_REQUIRE(event, "event is NULL");
-    *event = gpu_backend().record_event(context);
+    PACE_REQUIRE(use, "use is NULL");
+    gpu_backend().note_use(context, *use, record != 0);
   });
 }
 
-pace_status pace_query_event(const pace_context* given, void* event, int32_t* done) {
+pace_status pace_is_finished(const pace_context* given, pace_use* use, int32_t* finished) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
-    PACE_REQUIRE(event && done, "event or done is NULL");
-    *done = gpu_backend().query_event(context, event);
-  });
-}
-
-pace_status pace_retain_for_capture(const pace_context* given, int32_t* count) {
-  return guarded([&] {
-    const pace_context context = checked_gpu_context(given);
-    PACE_REQUIRE(count, "count is NULL");
-    gpu_backend().retain_for_capture(context, count);
+    PACE_REQUIRE(use && finished, "use or finished is NULL");
+    *finished = gpu_backend().is_finished(context, *use);
   });
 }

@@ -21,7 +21,7 @@ pace_status transpose(const pace_array* from_array, const char* from_name,
   return guarded([&] {
     const pace_context context = checked_context(given_context);
     View from(from_array, from_name);
-    const View to(to_array, to_name), no_gate(nullptr, "", View::kOptional);
+    const View to(to_array, to_name);
     PACE_REQUIRE(from.ndim == 2, "%s has shape %s; expected two dimensions", from_name,
                  from.shape_text().c_str());
     std::swap(from.shape[0], from.shape[1]);
@@ -33,7 +33,7 @@ pace_status transpose(const pace_array* from_array, const char* from_name,
     if (from.count == 0) return;
     const Backend& backend = backend_of(context);
     require_reachable({{from_name, from.data}, {to_name, to.data}}, context);
-    backend.copy(Geometry(from, no_gate, to), context);
+    backend.copy(Geometry({&from, nullptr, &to}), context);
   });
 }
 

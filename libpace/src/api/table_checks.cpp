@@ -3,6 +3,7 @@
 #include <cinttypes>
 
 #include "core/plan.h"
+#include "core/roles.h"
 #include "failure.h"
 
 namespace pace {
@@ -48,16 +49,17 @@ void require_consistent_modes(const pace_table& table) {
 
 }  // namespace
 
+const char* role_name(pace_role role) {
+  static const char* const names[] = {"itself", "exp", "reciprocal", "rsqrt", "an activation"};
+  return names[role];
+}
+
 void require_serves(const pace_table& table, pace_role role) {
-  static const struct {
-    const char* name;
-    pace_reduction reduction;
-  } roles[] = {{"exp", PACE_REDUCE_EXP},
-               {"reciprocal", PACE_REDUCE_RECIPROCAL},
-               {"rsqrt", PACE_REDUCE_RSQRT}};
-  const auto& wanted = roles[role - PACE_ROLE_EXP];
-  PACE_REQUIRE(!table.reduction || table.reduction == wanted.reduction,
-               "the table given as %s is range-reduced for another function", wanted.name);
+  const pace_reduction own = role == PACE_ROLE_EXP          ? PACE_REDUCE_EXP
+                             : role == PACE_ROLE_RECIPROCAL ? PACE_REDUCE_RECIPROCAL
+                                                            : PACE_REDUCE_RSQRT;
+  PACE_REQUIRE(!table.reduction || table.reduction == own,
+               "the table given as %s is range-reduced for another function", role_name(role));
 }
 
 pace_table checked_fields(const pace_table* given) {
@@ -70,11 +72,11 @@ pace_table checked_fields(const pace_table* given) {
   require_enum(table.outside, PACE_OUTSIDE_ZERO, "outside");
   require_enum(table.reduction, PACE_REDUCE_RSQRT, "reduction");
   require_enum(table.arithmetic, PACE_ARITHMETIC_PACE, "arithmetic");
-  require_enum(table.role, PACE_ROLE_RSQRT, "role");
+  require_enum(table.role, PACE_ROLE_ACTIVATION, "role");
   for (const uint64_t word : table.reserved)
     PACE_REQUIRE(word == 0, "the table's reserved fields are not 0: start from `= {0}`");
   require_consistent_modes(table);
-  if (table.role) require_serves(table, table.role);
+  if (is_row_role(table.role)) require_serves(table, table.role);
   if (table.layout != PACE_STRIDED) {
     const int64_t size = size_of(table.coeffs_dtype);
     table.piece_stride = table.layout == PACE_AOS ? size * (table.degree + 1) : size;
@@ -106,10 +108,11 @@ pace_table checked_table(const pace_table* given, pace_dtype x_dtype) {
 }
 
 void require_accepts(const pace_table& table, pace_dtype x_dtype) {
+  if (table.role == PACE_ROLE_ACTIVATION) return;
   if (table.role) {
     PACE_REQUIRE(x_dtype == arithmetic_dtype(x_dtype, table.coeffs_dtype),
-                 "x has dtype %s, but a table in a role takes %s", name_of(x_dtype),
-                 name_of(arithmetic_dtype(x_dtype, table.coeffs_dtype)));
+                 "x has dtype %s, but a table in the role of %s takes %s", name_of(x_dtype),
+                 role_name(table.role), name_of(arithmetic_dtype(x_dtype, table.coeffs_dtype)));
     return;
   }
   PACE_REQUIRE(table.arithmetic != PACE_ARITHMETIC_PACE || x_dtype == table.coeffs_dtype,

@@ -11,10 +11,12 @@ pace_table checked_fields(const pace_table* table);
 // The same, and its pointers must serve x of this dtype.
 pace_table checked_table(const pace_table* table, pace_dtype x_dtype);
 
+const char* role_name(pace_role role);
+
 // A range-reduced table serves only its own function.
 void require_serves(const pace_table& table, pace_role role);
 
-// The hardware's tables take only their own format, and a table in a role only its arithmetic's.
+// The hardware's tables take only their own format, unless a role says otherwise.
 void require_accepts(const pace_table& table, pace_dtype x_dtype);
 
 // For a table in host memory. A plan has been checked already.

@@ -13,8 +13,19 @@ constexpr pace_dtype kDtypeOf = sizeof(T) == 8 ? PACE_FLOAT64 : PACE_FLOAT32;
 template <pace_dtype kDtype>
 using Known = std::integral_constant<pace_dtype, kDtype>;
 
+// Switches over dtypes go through the enum and have no default, so the compiler names every one
+// that a new dtype must join. The entry points have refused all other values.
 PACE_HD constexpr int size_of(pace_dtype dtype) {
-  return dtype == PACE_FLOAT64 ? 8 : dtype == PACE_FLOAT32 ? 4 : 2;
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT64:
+      return 8;
+    case PACE_FLOAT32:
+      return 4;
+    case PACE_FLOAT16:
+    case PACE_BFLOAT16:
+      return 2;
+  }
+  __builtin_unreachable();
 }
 
 PACE_HD constexpr pace_dtype arithmetic_dtype(pace_dtype a, pace_dtype b) {
@@ -27,14 +38,23 @@ auto with_arithmetic(pace_dtype a, pace_dtype b, Visit visit) {
   return arithmetic_dtype(a, b) == PACE_FLOAT64 ? visit(double{}) : visit(float{});
 }
 
-PACE_HD constexpr double least_normal(pace_dtype dtype) {
-  return dtype == PACE_FLOAT64 ? 0x1p-1022 : dtype == PACE_FLOAT16 ? 0x1p-14 : 0x1p-126;
-}
+// The least and the greatest of a dtype's normal numbers.
+struct NormalRange {
+  double least, greatest;
+};
 
-PACE_HD constexpr double greatest_finite(pace_dtype dtype) {
-  if (dtype == PACE_FLOAT16) return 65504;
-  if (dtype == PACE_BFLOAT16) return 0x1.fep127;
-  return dtype == PACE_FLOAT32 ? Ieee<float>::kMax : Ieee<double>::kMax;
+PACE_HD constexpr NormalRange normal_range(pace_dtype dtype) {
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT64:
+      return {0x1p-1022, Ieee<double>::kMax};
+    case PACE_FLOAT32:
+      return {0x1p-126, Ieee<float>::kMax};
+    case PACE_FLOAT16:
+      return {0x1p-14, 65504};
+    case PACE_BFLOAT16:
+      return {0x1p-126, 0x1.fep127};
+  }
+  __builtin_unreachable();
 }
 
 PACE_HD float from_float16(uint16_t bits) {
@@ -87,20 +107,80 @@ PACE_HD float toward_16_bits(double value) {
 }
 
 PACE_HD float from_16_bits(uint16_t bits, pace_dtype dtype) {
-  return dtype == PACE_FLOAT16 ? from_float16(bits) : from_bfloat16(bits);
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT16:
+      return from_float16(bits);
+    case PACE_BFLOAT16:
+      return from_bfloat16(bits);
+    case PACE_FLOAT32:
+    case PACE_FLOAT64:
+      break;
+  }
+  __builtin_unreachable();
 }
 
 template <class T>
 PACE_HD uint16_t to_16_bits(T value, pace_dtype dtype) {
   const float near = toward_16_bits(value);
-  return dtype == PACE_FLOAT16 ? to_float16(near) : to_bfloat16(near);
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT16:
+      return to_float16(near);
+    case PACE_BFLOAT16:
+      return to_bfloat16(near);
+    case PACE_FLOAT32:
+    case PACE_FLOAT64:
+      break;
+  }
+  __builtin_unreachable();
+}
+
+// Two 16-bit numbers in one word.
+PACE_HD uint32_t narrow_pair(float low, float high, pace_dtype dtype) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  if (dtype == PACE_FLOAT16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return to_16_bits(low, dtype) | uint32_t(to_16_bits(high, dtype)) << 16;
+#endif
 }
 
 template <class T>
 PACE_HD T round_to(T value, pace_dtype dtype) {
-  if (dtype == PACE_FLOAT64) return value;
-  if (dtype == PACE_FLOAT32) return T(float(value));
-  return from_16_bits(to_16_bits(value, dtype), dtype);
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT64:
+      return value;
+    case PACE_FLOAT32:
+      return T(float(value));
+    case PACE_FLOAT16:
+      return from_float16(to_16_bits(value, PACE_FLOAT16));
+    case PACE_BFLOAT16:
+      return from_bfloat16(to_16_bits(value, PACE_BFLOAT16));
+  }
+  __builtin_unreachable();
+}
+
+// Rounds a batch, with one branch for all its elements.
+template <class T, int N>
+PACE_HD void round_each(const T (&values)[N], pace_dtype dtype, T (&rounded)[N]) {
+  const auto round = [&](pace_dtype known) {
+    PACE_EACH(e, N) rounded[e] = round_to(values[e], known);
+  };
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT64:
+      return round(PACE_FLOAT64);
+    case PACE_FLOAT32:
+      return round(PACE_FLOAT32);
+    case PACE_FLOAT16:
+      return round(PACE_FLOAT16);
+    case PACE_BFLOAT16:
+      return round(PACE_BFLOAT16);
+  }
+  __builtin_unreachable();
 }
 
 // read and write take any alignment.
@@ -127,19 +207,28 @@ PACE_HD void write(char* address, Stored value) {
 
 template <class T>
 PACE_HD T load(const char* address, pace_dtype dtype) {
-  if (dtype == PACE_FLOAT32) return read<float>(address);
-  if (dtype == PACE_FLOAT64) return T(read<double>(address));
-  return from_16_bits(read<uint16_t>(address), dtype);
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT32:
+      return read<float>(address);
+    case PACE_FLOAT64:
+      return T(read<double>(address));
+    case PACE_FLOAT16:
+    case PACE_BFLOAT16:
+      return from_16_bits(read<uint16_t>(address), dtype);
+  }
+  __builtin_unreachable();
 }
 
 template <class T>
 PACE_HD void store(char* address, pace_dtype dtype, T value) {
-  if (dtype == PACE_FLOAT32) {
-    write(address, float(value));
-  } else if (dtype == PACE_FLOAT64) {
-    write(address, double(value));
-  } else {
-    write(address, to_16_bits(value, dtype));
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT32:
+      return write(address, float(value));
+    case PACE_FLOAT64:
+      return write(address, double(value));
+    case PACE_FLOAT16:
+    case PACE_BFLOAT16:
+      return write(address, to_16_bits(value, dtype));
   }
 }
 

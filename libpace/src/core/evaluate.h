@@ -56,28 +56,56 @@ PACE_HD void evaluate_located(const Table& table, const T (&x)[N], const int (&p
   finish(table, x, y);
 }
 
+// The dtype that a table rounds its input and its steps to.
+template <class T, class Table>
+PACE_HD pace_dtype format_in(const Table& table) {
+  if constexpr (Table::kMayBeNarrow) return table.format;
+  return kDtypeOf<T>;
+}
+
 // The hardware in a format narrower than T: its input, each step and its result are rounded.
 template <class Table, class T, int N>
 PACE_HD void evaluate_narrow(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
   T x[N], t[N];
   int piece[N];
-  PACE_EACH(e, N) x[e] = round_to(wide_x[e], table.format);
+  round_each(wide_x, table.format, x);
   locate(table, x, piece, t);
-  horner(table, NarrowStep{table.format}, piece, t, y);
+  narrow_horner(table, piece, t, y);
+  if (table.switches.mode == Mode::kExtend) return;
   finish(table, x, y);
-  PACE_EACH(e, N) y[e] = round_to(y[e], table.format);
+  round_each(y, table.format, y);
 }
 
-// y = table(x), not yet rounded to x's dtype.
+// y = table(x), not yet rounded to x's dtype. The hardware's derivative is that of the unrounded
+// polynomial, at the rounded input.
 template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
-PACE_HD void evaluate(const Table& table, const T (&x)[N], T (&y)[N]) {
+PACE_HD void evaluate(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
+  T x[N], t[N];
+  int piece[N];
+  PACE_EACH(e, N) x[e] = wide_x[e];
   if constexpr (Table::kMayBeNarrow) {
     if (table.format != kDtypeOf<T> && table.order == 0) return evaluate_narrow(table, x, y);
+    if (table.format != kDtypeOf<T>) round_each(wide_x, table.format, x);
   }
-  T t[N];
-  int piece[N];
   locate(table, x, piece, t);
   evaluate_located<kInfinities>(table, x, piece, t, y);
+}
+
+// y = table(x) and its derivative, from one lookup. It is for finite x and a table of order 0.
+template <class Table, class T, int N>
+PACE_HD void evaluate_with_slope(const Table& table, const T (&wide_x)[N], T (&y)[N],
+                                 T (&slope)[N]) {
+  T x[N], t[N];
+  int piece[N];
+  round_each(wide_x, format_in<T>(table), x);
+  locate(table, x, piece, t);
+  horner_with_slope(table, piece, t, y, slope);
+  if (table.switches.mode != Mode::kExtend)
+    undo_mapping(table.switches, *table.bounds, 1, x, slope);
+  if constexpr (Table::kMayBeNarrow) {
+    if (table.format != kDtypeOf<T>) return evaluate_narrow(table, x, y);
+  }
+  finish(table, x, y);
 }
 
 template <class Table, class T>
@@ -97,6 +125,12 @@ PACE_HD void apply_gate(pace_dtype dtype, int order, const T (&gate)[N], T (&y)[
   } else {
     PACE_EACH(e, N) y[e] *= gate[e];
   }
+}
+
+// The gradient for x of table(x) * gate, in place of the table's slope.
+template <class T, int N>
+PACE_HD void apply_gate_backward(const T (&gate)[N], const T (&grad)[N], T (&slope)[N]) {
+  PACE_EACH(e, N) slope[e] = slope[e] * gate[e] * grad[e];
 }
 
 // The dtype that a table's Horner steps are rounded to.

@@ -120,4 +120,77 @@ PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const 
   } while (++index < words);
 }
 
+// The polynomials and their derivatives, side by side.
+template <class Table, class T, int N>
+PACE_HD void horner_with_slope(const Table& table, const int (&piece)[N], const T (&t)[N],
+                               T (&y)[N], T (&slope)[N]) {
+  PACE_EACH(e, N) y[e] = slope[e] = 0;
+  PACE_NO_UNROLL
+  for (int index = 0; index < Word<T>::count_for(table.degree); ++index) {
+    Slots<T, N> slots;
+    table.fetch(piece, index, slots);
+    PACE_EACH(e, N) {
+      PACE_EACH(s, Word<T>::kSlots) {
+        slope[e] = fused(slope[e], t[e], y[e]);
+        y[e] = fused(y[e], t[e], slots[s][e]);
+      }
+    }
+  }
+}
+
+#if __CUDA_ARCH__ >= 800
+// Horner's rule in the GPU's own 16-bit arithmetic, which takes two elements at a time.
+template <pace_dtype kFormat, class Table, int N>
+PACE_HD void horner_in_pairs(const Table& table, const int (&piece)[N], const float (&t)[N],
+                             float (&y)[N]) {
+  constexpr uint32_t kSigns = 0x80008000;
+  const uint32_t flips = Word<float>::padding_for(table.degree) % 2 == 0 ? kSigns : 0;
+  uint32_t at[N / 2], sum[N / 2];
+  PACE_EACH(p, N / 2) {
+    at[p] = narrow_pair(t[2 * p], t[2 * p + 1], kFormat);
+    sum[p] = kSigns ^ (at[p] & flips);  // as leading_zero
+  }
+  PACE_NO_UNROLL
+  for (int index = 0; index < Word<float>::count_for(table.degree); ++index) {
+    Slots<float, N> slots;
+    table.fetch(piece, index, slots);
+    PACE_EACH(p, N / 2) {
+      PACE_EACH(s, Word<float>::kSlots) {
+        const uint32_t term = narrow_pair(slots[s][2 * p], slots[s][2 * p + 1], kFormat);
+        if (kFormat == PACE_FLOAT16) {
+          asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(sum[p]) : "r"(at[p]), "r"(term));
+        } else {
+          asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(sum[p]) : "r"(at[p]), "r"(term));
+        }
+      }
+    }
+  }
+  PACE_EACH(e, N) y[e] = from_16_bits(uint16_t(sum[e / 2] >> e % 2 * 16), kFormat);
+}
+#endif
+
+// Horner's rule with each step rounded to the table's format.
+template <class Table, class T, int N>
+PACE_HD void narrow_horner(const Table& table, const int (&piece)[N], const T (&t)[N], T (&y)[N]) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4 && N % 2 == 0) {
+    if (table.format == PACE_FLOAT16) {
+      horner_in_pairs<PACE_FLOAT16>(table, piece, t, y);
+    } else {
+      horner_in_pairs<PACE_BFLOAT16>(table, piece, t, y);
+    }
+    bool any_infinite = false;
+    PACE_EACH(e, N) any_infinite |= is_infinite(t[e]);
+    if (!any_infinite) return;
+    PACE_EACH(e, N) {
+      T limit[1] = {y[e]};
+      if (is_infinite(t[e])) horner(table, LimitStep{}, {piece[e]}, {t[e]}, limit);
+      y[e] = limit[0];
+    }
+    return;
+  }
+#endif
+  horner(table, NarrowStep{table.format}, piece, t, y);
+}
+
 }  // namespace pace

@@ -30,6 +30,11 @@ struct ExpConstants<double> {
   static constexpr double kGreatest = 0x1.62e42fefa39efp9;
 };
 
+// Softmax keeps its weights this many binades too large. Each weight's power of two is then a
+// normal number, which one product applies.
+template <class T>
+constexpr int kExpLift = Ieee<T>::kBias / 2;
+
 // x = argument + exponent * ln 2, for x within a few units of exp's finite range.
 template <class T>
 PACE_HD Reduced<T> reduce_exp(T x) {

@@ -5,18 +5,9 @@
 
 namespace pace {
 
-// The dtype that a table rounds its input and its steps to.
-template <class T, class Table>
-PACE_HD pace_dtype format_in(const Table& table) {
-  if constexpr (Table::kMayBeNarrow) return table.format;
-  return kDtypeOf<T>;
-}
-
-// A hardware table's derivative is taken at the rounded input. Its value rounds the input itself.
-template <class Table, class T, int N>
-PACE_HD void round_for_derivative(const Table& table, T (&x)[N]) {
-  const pace_dtype format = format_in<T>(table);
-  if (format != kDtypeOf<T> && table.order > 0) PACE_EACH(e, N) x[e] = round_to(x[e], format);
+// Whether a role changes more than the dtypes that the table takes.
+PACE_HD bool is_row_role(pace_role role) {
+  return role != PACE_ROLE_NONE && role != PACE_ROLE_ACTIVATION;
 }
 
 // An exp table as softmax uses it: on differences that are <= 0, and exactly 0 below a cutoff.
@@ -33,24 +24,40 @@ class SoftmaxExp {
   }
 
   // The results must be multiplied by this, which a row does once for all its elements.
-  PACE_HD T unit() const { return reduced_ ? power_of_two<T>(-kLift) : T(1); }
+  PACE_HD T unit() const { return reduced_ ? power_of_two<T>(-kExpLift<T>) : T(1); }
 
   // Replaces each value by exp(value - greatest) / unit().
   template <int N>
   PACE_HD void operator()(T greatest, T (&values)[N]) const {
     T difference[N], t[N];
-    PACE_EACH(e, N) t[e] = difference[e] = values[e] - greatest;
-    if (reduced_) PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
-    round_for_derivative(pieces_, t);
+    reduce(greatest, values, difference, t);
     evaluate<Infinities::kIgnored>(pieces_, t, values);
-    if (reduced_)
-      PACE_EACH(e, N) values[e] *= power_of_two<T>(reduce_exp(difference[e]).exponent + kLift);
-    PACE_EACH(e, N) values[e] = difference[e] < cutoff_ ? T(0) : values[e];
+    restore(difference, values);
+  }
+
+  // The same, with the derivatives in that unit too.
+  template <int N>
+  PACE_HD void with_slopes(T greatest, T (&values)[N], T (&slopes)[N]) const {
+    T difference[N], t[N];
+    reduce(greatest, values, difference, t);
+    evaluate_with_slope(pieces_, t, values, slopes);
+    restore(difference, values);
+    restore(difference, slopes);
   }
 
  private:
-  // Keeps the power of two a normal number, so that one product applies it.
-  static constexpr int kLift = Ieee<T>::kBias / 2;
+  template <int N>
+  PACE_HD void reduce(T greatest, const T (&x)[N], T (&difference)[N], T (&t)[N]) const {
+    PACE_EACH(e, N) t[e] = difference[e] = x[e] - greatest;
+    if (reduced_) PACE_EACH(e, N) t[e] = reduce_exp(difference[e]).argument;
+  }
+
+  template <int N>
+  PACE_HD void restore(const T (&difference)[N], T (&y)[N]) const {
+    if (reduced_)
+      PACE_EACH(e, N) y[e] *= power_of_two<T>(reduce_exp(difference[e]).exponent + kExpLift<T>);
+    PACE_EACH(e, N) y[e] = difference[e] < cutoff_ ? T(0) : y[e];
+  }
 
   Table pieces_;
   bool reduced_;
@@ -65,79 +72,87 @@ PACE_HD void evaluate_exp_role(const Exp& exp, T unit, const T (&x)[N], T (&y)[N
   PACE_EACH(e, N) y[e] *= unit;
 }
 
-// The inputs that a reciprocal or rsqrt table takes as they are.
-template <class T>
-struct InputRange {
-  T low, high;
-
+// Sums or variances, each divided by the power of two that brings it into the range of a
+// reciprocal table, or of an rsqrt table if `root`.
+template <class T, int N>
+class ScaledInputs {
+ public:
   template <class Table>
-  PACE_HD static InputRange of(const Table& table) {
-    const bool reduced = table.switches.mode >= Mode::kExp;
-    // The unit reduces any input to this range itself, so scaling only spares its format.
-    if (reduced) return table.switches.hardware ? InputRange{1, 4} : InputRange{0, kInfinity<T>};
+  PACE_HD ScaledInputs(const Table& table, bool root, const T (&x)[N]) : root_(root) {
     const pace_dtype format = format_in<T>(table);
-    return {larger(table.bounds->lowest, T(least_normal(format))),
-            smaller(table.bounds->highest, T(greatest_finite(format)))};
-  }
-
-  PACE_HD bool misses(T x) const { return ((x < low) | (x > high)) & (x > 0) & (x < kInfinity<T>); }
-
-  // The k for which x / 2^k is in the range, and as near 1 as the range allows: that is where a
-  // narrow format has the most room. For a root k is even, unless the range is too short for that.
-  PACE_HD int shift_for(T x, bool root) const {
+    T low = larger(table.bounds->lowest, T(normal_range(format).least));
+    T high = smaller(table.bounds->highest, T(normal_range(format).greatest));
+    if (table.switches.mode >= Mode::kExp) {
+      // The table takes any input. The hardware reduces it to [1, 4] too, but only after rounding.
+      low = table.switches.hardware ? 1 : 0;
+      high = table.switches.hardware ? 4 : kInfinity<T>;
+    }
+    const auto misses = [&](T at) {
+      return ((at < low) | (at > high)) & (at > 0) & (at < kInfinity<T>);
+    };
+    PACE_EACH(e, N) {
+      values[e] = x[e];
+      shifts_[e] = 0;
+      any_shifted_ |= misses(x[e]);
+    }
+    if (!any_shifted_) return;
+    // Inputs land as near 1 as the range allows, where a narrow format has the most room. A root's
+    // shift is even, unless the range is too short for that.
     const bool even = root && high >= 4 * low;
     const T start = larger(low, smaller(T(1), high * (even ? T(0.25) : T(0.5))));
-    const Reduced<T> from = reduce_binades<false>(x, false);
     const Reduced<T> to = reduce_binades<false>(start, false);
-    const int shift = from.exponent - to.exponent - (from.argument < to.argument);
-    return misses(x) ? shift & ~int(even) : 0;
-  }
-};
-
-// y = reciprocal(x), or rsqrt(x) if `root`. evaluate_table(t, y) is the table's plain evaluation.
-template <class Table, class T, int N, class Evaluate>
-PACE_HD void evaluate_scaled(const Table& table, bool root, const T (&x)[N], T (&y)[N],
-                             Evaluate evaluate_table) {
-  const auto range = InputRange<T>::of(table);
-  T t[N];
-  int shift[N], any_missed = 0;
-  PACE_EACH(e, N) {
-    t[e] = x[e];
-    shift[e] = 0;
-    any_missed |= range.misses(x[e]);
-  }
-  if (any_missed) {
     PACE_EACH(e, N) {
-      shift[e] = range.shift_for(x[e], root);
-      t[e] = scale_by_power_of_two(x[e], -shift[e]);
+      const Reduced<T> from = reduce_binades<false>(x[e], false);
+      const int shift = from.exponent - to.exponent - (from.argument < to.argument);
+      shifts_[e] = misses(x[e]) ? shift & ~int(even) : 0;
+      values[e] = scale_by_power_of_two(x[e], -shifts_[e]);
     }
   }
-  round_for_derivative(table, t);
-  evaluate_table(t, y);
-  if (!any_missed) return;
-  PACE_EACH(e, N) {
-    const int halves = -shift[e] * ((root ? 1 : 2) + 2 * table.order);
-    y[e] = scale_by_power_of_two(y[e] * (halves & 1 ? T(0x1.6a09e667f3bcdp0) : T(1)), halves >> 1);
+
+  // Turns the table's derivative of this order at `values` into the function's at x.
+  PACE_HD void scale_back(int order, T (&y)[N]) const {
+    if (!any_shifted_) return;
+    constexpr T kRootOfTwo = T(0x1.6a09e667f3bcdp0);
+    PACE_EACH(e, N) {
+      const int halves = -shifts_[e] * ((root_ ? 1 : 2) + 2 * order);
+      y[e] = scale_by_power_of_two(y[e] * (halves & 1 ? kRootOfTwo : T(1)), halves >> 1);
+    }
   }
+
+  T values[N];
+
+ private:
+  bool root_;
+  int any_shifted_ = 0, shifts_[N];
+};
+
+// reciprocal(x), or rsqrt(x) if `root`.
+template <class Table, class T>
+PACE_HD T evaluate_scaled(const Table& table, bool root, T x) {
+  const ScaledInputs<T, 1> inputs(table, root, {x});
+  T y[1];
+  evaluate(table, inputs.values, y);
+  inputs.scale_back(table.order, y);
+  return y[0];
 }
 
-template <class Table, class T>
-PACE_HD T evaluate_scaled_one(const Table& table, bool root, T x) {
-  const T batch[1] = {x};
-  T y[1];
-  evaluate_scaled(table, root, batch, y, [&](const auto& t, auto& at) { evaluate(table, t, at); });
-  return y[0];
+template <class Table, class T, int N>
+PACE_HD void evaluate_scaled_with_slope(const Table& table, bool root, const T (&x)[N], T (&y)[N],
+                                        T (&slope)[N]) {
+  const ScaledInputs<T, N> inputs(table, root, x);
+  evaluate_with_slope(table, inputs.values, y, slope);
+  inputs.scale_back(0, y);
+  inputs.scale_back(1, slope);
 }
 
 // One element in any role, for the paths where speed does not matter.
 template <class Table, class T>
 PACE_HD T evaluate_in_role(const Table& table, pace_role role, T x) {
-  if (role == PACE_ROLE_NONE) return evaluate_one(table, x);
-  if (role != PACE_ROLE_EXP) return evaluate_scaled_one(table, role == PACE_ROLE_RSQRT, x);
+  if (!is_row_role(role)) return evaluate_one(table, x);
+  if (role != PACE_ROLE_EXP) return evaluate_scaled(table, role == PACE_ROLE_RSQRT, x);
   const SoftmaxExp<Table, T> exp(table);
-  const T batch[1] = {x};
   T y[1];
-  evaluate_exp_role(exp, exp.unit(), batch, y);
+  evaluate_exp_role(exp, exp.unit(), {x}, y);
   return y[0];
 }
 

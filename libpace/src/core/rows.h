@@ -17,14 +17,16 @@ inline pace_dtype softmax_dtype(const pace_table& exp, const pace_table& recipro
 
 // The axis along which rows run. Steps are in bytes.
 struct Line {
-  int64_t width, x_step, out_step;
+  int64_t width, x_step, out_step, grad_step;
 };
 
 // A value for each column.
 struct Columns {
-  const char* data;  // may be null
+  char* data;  // may be null
   int64_t step;
   pace_dtype dtype;
+
+  PACE_HD char* at(int64_t column) const { return data + column * step; }
 };
 
 struct Norm {

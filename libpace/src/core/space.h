@@ -71,11 +71,11 @@ struct Space {
   }
 };
 
-// out = table(x) * gate, with or without the gate.
+// The arrays of a call. Going backward, `grad` is the result's gradient and `out` is x's.
 struct Elements {
   Space space;
   pace_dtype dtype;
-  Operand x, gate, out;
+  Operand x, gate, out, grad, grad_gate;
 };
 
 PACE_HD void copy_element(const Elements& part, int64_t index) {

@@ -67,6 +67,23 @@ class Cpu final : public Backend {
     cpu::normalize(rsqrt, norm, geometry, line);
   }
 
+  void evaluate_backward(const pace_table& table, const Geometry& geometry,
+                         const pace_context&) const override {
+    cpu::evaluate_backward(table, geometry);
+  }
+
+  void softmax_backward(const pace_table& exp, const pace_table& reciprocal,
+                        const Geometry& geometry, const Line& line,
+                        const pace_context&) const override {
+    cpu::softmax_backward(exp, reciprocal, geometry, line);
+  }
+
+  void normalize_backward(const pace_table& rsqrt, const Norm& norm, const NormGradients& results,
+                          const Geometry& geometry, const Line& line,
+                          const pace_context&) const override {
+    cpu::normalize_backward(rsqrt, norm, results, geometry, line);
+  }
+
   void copy(const Geometry& geometry, const pace_context&) const override {
     geometry.for_each_part([](const Elements& part) {
       for (int64_t i = 0; i < part.space.count; ++i) copy_element(part, i);

@@ -14,6 +14,11 @@ void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry
              const Line& line);
 void normalize(const pace_table& rsqrt, const Norm& norm, const Geometry& geometry,
                const Line& line);
+void evaluate_backward(const pace_table& table, const Geometry& geometry);
+void softmax_backward(const pace_table& exp, const pace_table& reciprocal, const Geometry& geometry,
+                      const Line& line);
+void normalize_backward(const pace_table& rsqrt, const Norm& norm, const NormGradients& results,
+                        const Geometry& geometry, const Line& line);
 
 // The scalar path: one element at a time, straight from the caller's table.
 void evaluate_unprepared(const pace_table& table, const Geometry& geometry, bool linear_scan);
@@ -42,8 +47,8 @@ class ReadyTable {
   // Evaluates all kAnswerCount values of a 16-bit dtype.
   void write_answers(pace_dtype x_dtype, uint16_t* answers) const;
 
-  // Makes the table read its values at x of this 16-bit dtype from a list: the plan's if that has
-  // one, or a new one if it pays.
+  // Makes the table read its values from a list of answers: the plan's, or a new one if it pays.
+  // The list is for x's dtype if that has 16 bits, else for the table's format if that has.
   void use_answers(const pace_table& table, pace_dtype x_dtype, int64_t count);
 
  private:

@@ -6,16 +6,18 @@
 namespace pace::cpu {
 namespace {
 
-// Calls process(run) for elements [begin, end). An operand is staged unless it can be used in
-// place.
+// Calls process(run, grad_gate) for elements [begin, end), with the run's place for that second
+// result. An operand goes through a buffer unless it can be used in place.
 template <class Process>
 void for_each_run(const Elements& part, int64_t begin, int64_t end, Process process) {
   const int size = size_of(part.dtype);
   const auto is_direct = [](const Operand& operand) { return operand.dense || !operand.data; };
-  const bool all_direct = is_direct(part.x) && is_direct(part.gate) && is_direct(part.out);
-  alignas(64) char staged[2][kStagedCount * sizeof(double)];
+  // A backward run is read twice, so it should stay in the cache.
+  const bool in_one_run =
+      is_direct(part.x) && is_direct(part.gate) && is_direct(part.out) && !part.grad.data;
+  alignas(64) char staged[4][kStagedCount * sizeof(double)];
   while (begin < end) {
-    const int64_t most = all_direct ? end - begin : smaller<int64_t>(end - begin, kStagedCount);
+    const int64_t most = in_one_run ? end - begin : smaller<int64_t>(end - begin, kStagedCount);
     const int64_t count = most < kBatch ? most : most / kBatch * kBatch;
     const auto place = [&](const Operand& operand, char* stage) -> char* {
       if (!operand.data) return nullptr;
@@ -27,30 +29,52 @@ void for_each_run(const Elements& part, int64_t begin, int64_t end, Process proc
       if (address == stage) gather(part, operand, begin, int(count), stage);
       return address;
     };
-    const Run run{part.dtype, count, input(part.x, staged[0]), input(part.gate, staged[1]),
-                  place(part.out, staged[0])};
-    process(run);
-    if (run.out == staged[0]) scatter(part, begin, int(count), run.out);
+    const Run run{part.dtype,
+                  count,
+                  input(part.x, staged[0]),
+                  input(part.gate, staged[1]),
+                  place(part.out, staged[0]),
+                  input(part.grad, staged[2])};
+    char* const grad_gate = place(part.grad_gate, staged[3]);
+    process(run, grad_gate);
+    if (run.out == staged[0]) scatter(part, part.out, begin, int(count), run.out);
+    if (grad_gate == staged[3]) scatter(part, part.grad_gate, begin, int(count), grad_gate);
     begin += count;
   }
 }
 
-template <class T>
-void evaluate_in(const pace_table& table, const Geometry& geometry) {
-  const pace_dtype dtype = geometry.dtype();
-  ReadyTable<T> ready(table, dtype, geometry.count());
-  const pace_dtype input = table.role == PACE_ROLE_EXP ? ready.table().format : dtype;
-  if (size_of(input) == 2 && table.derivative == 0)
-    ready.use_answers(table, input, geometry.count());
-  const auto evaluate = [&](const Run& run) {
-    table.role ? kernels<T>().evaluate_in_role(ready.table(), table.role, run)
-               : kernels<T>().evaluate(ready.table(), run);
-  };
-  const bool quick = ready.table().columns || ready.table().answers;  // so threads pay later
+// The same for all of a call's elements, on as many threads as pay for this table.
+template <class T, class Process>
+void for_each_run(const Geometry& geometry, const CpuTable<T>& table, Process process) {
+  const bool quick = table.columns || table.answers;
   geometry.for_each_part([&](const Elements& part) {
     const int64_t count = part.space.count;
     share_out(thread_count(quick ? count / 2 : count), count, kGrain,
-              [&](int, int64_t begin, int64_t end) { for_each_run(part, begin, end, evaluate); });
+              [&](int, int64_t begin, int64_t end) { for_each_run(part, begin, end, process); });
+  });
+}
+
+template <class T>
+void evaluate_in(const pace_table& table, const Geometry& geometry) {
+  ReadyTable<T> ready(table, geometry.dtype(), geometry.count());
+  ready.use_answers(table, geometry.dtype(), geometry.count());
+  const Kernels<T>& chosen = kernels<T>();
+  for_each_run(geometry, ready.table(), [&](const Run& run, char*) {
+    is_row_role(table.role) ? chosen.evaluate_in_role(ready.table(), table.role, run)
+                            : chosen.evaluate(ready.table(), run);
+  });
+}
+
+template <class T>
+void evaluate_backward_in(pace_table table, const Geometry& geometry) {
+  ReadyTable<T> value(table, geometry.dtype(), geometry.count());
+  value.use_answers(table, geometry.dtype(), geometry.count());
+  ++table.derivative;
+  const ReadyTable<T> slope(table, geometry.dtype(), geometry.count());
+  const auto evaluate = kernels<T>().evaluate;
+  for_each_run(geometry, slope.table(), [&](const Run& run, char* grad_gate) {
+    if (grad_gate) evaluate(value.table(), {run.dtype, run.count, run.x, run.grad, grad_gate});
+    evaluate(slope.table(), run);
   });
 }
 
@@ -79,7 +103,7 @@ void differentiate_in(const pace_table& slope, const Geometry& geometry, const C
       for (; begin < end; begin += length) {
         const Sums share{sums + begin / length * per_share, copies};
         for_each_run(part, begin, smaller(begin + length, end),
-                     [&](const Run& run) { differentiate(ready.table(), run, share); });
+                     [&](const Run& run, char*) { differentiate(ready.table(), run, share); });
       }
     });
   });
@@ -107,6 +131,11 @@ void evaluate(const pace_table& table, const Geometry& geometry, bool linear_sca
   }
   with_arithmetic(table.coeffs_dtype, geometry.dtype(),
                   [&](auto zero) { evaluate_in<decltype(zero)>(table, geometry); });
+}
+
+void evaluate_backward(const pace_table& table, const Geometry& geometry) {
+  with_arithmetic(table.coeffs_dtype, geometry.dtype(),
+                  [&](auto zero) { evaluate_backward_in<decltype(zero)>(table, geometry); });
 }
 
 void differentiate(const pace_table& slope, const Geometry& geometry,

@@ -4,7 +4,7 @@
 
 #include "core/gradient.h"
 #include "core/plan.h"
-#include "core/rows.h"
+#include "core/row_gradients.h"
 
 namespace pace::cpu {
 
@@ -62,6 +62,7 @@ struct Run {
   int64_t count;  // of the elements that matter; the last batch is padded
   const char *x, *gate;
   char* out;
+  const char* grad = nullptr;  // a second factor, for the gradient of a gated table
 };
 
 // A coefficient gradient's sums. Neighbouring elements add to different copies of them, so as not
@@ -95,6 +96,13 @@ struct RowMemory {
   Upcoming upcoming;
 };
 
+// A row in scratch memory, padded to whole batches. `grad` becomes x's gradient.
+template <class T>
+struct GradientRow {
+  T *x, *grad;
+  T *weights, *slopes;  // room for a softmax
+};
+
 // A panel is kBatch rows side by side, so a batch for each column. Arrays of T that a kernel writes
 // have room for whole batches, unless it says otherwise.
 template <class T>
@@ -107,6 +115,10 @@ struct Kernels {
   void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);
   void (*process_rows)(const RowTask<T>& task, const RowMemory<T>* rows, int count);  // <= kBatch
   void (*process_panel)(const RowTask<T>& task, T* panel, const Upcoming& upcoming);
+  void (*softmax_backward)(const RowTask<T>& task, const GradientRow<T>* rows, int count);
+  // It adds the rows' terms to the sums for the weight and the bias, where those are not null.
+  void (*norm_backward)(const RowTask<T>& task, const GradientRow<T>* rows, int count,
+                        double* weight_sums, double* bias_sums);
   // Between kBatch rows, one after another, and a panel. Both need room for a Word more.
   void (*to_panel)(const T* rows, int64_t width, T* panel);
   void (*from_panel)(const T* panel, int64_t width, T* rows);

@@ -2,6 +2,7 @@ sources += files(
   'backend.cpp',
   'elementwise.cpp',
   'prepare.cpp',
+  'row_gradients.cpp',
   'rows.cpp',
   'scalar.cpp',
   'staging.cpp',

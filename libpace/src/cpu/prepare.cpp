@@ -135,11 +135,13 @@ void ReadyTable<T>::write_answers(pace_dtype x_dtype, uint16_t* answers) const {
 
 template <class T>
 void ReadyTable<T>::use_answers(const pace_table& table, pace_dtype x_dtype, int64_t count) {
-  if (table.plan && table.plan_dtype == x_dtype) {
+  const pace_dtype dtype = size_of(x_dtype) == 2 ? x_dtype : table_.format;
+  if (size_of(dtype) != 2 || table_.order > 0) return;
+  if (table.plan && table.plan_dtype == dtype) {
     table_.answers = plan_.answers();
-  } else if (count >= (table_.format == x_dtype ? 2 : 8) * kAnswerCount) {
+  } else if (count >= (table_.format == dtype ? 2 : 8) * kAnswerCount) {
     own_answers_ = Buffer<uint16_t>(kAnswerCount);
-    write_answers(x_dtype, own_answers_.data());
+    write_answers(dtype, own_answers_.data());
     table_.answers = own_answers_.data();
   }
 }

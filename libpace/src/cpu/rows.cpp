@@ -1,57 +1,9 @@
 // Softmax and the norms: hands the caller's rows to the kernels, one by one or in panels.
-#include "cpu/cpu.h"
-#include "cpu/staging.h"
+#include "cpu/lines.h"
 #include "cpu/threads.h"
 
 namespace pace::cpu {
 namespace {
-
-constexpr int kMostRows = 16;                     // that a kernel takes together, outside a panel
-constexpr int kLanesPerRow = kBatch / kMostRows;  // of the batch that holds the rows' totals
-
-// Converts `count` elements that are `step` bytes apart.
-template <class T>
-void load_line(pace_dtype dtype, const char* source, int64_t step, int64_t count, T* values) {
-  if (step == size_of(dtype)) return kernels<T>().widen(dtype, source, count, values);
-  alignas(64) char staged[kStagedCount * sizeof(T)];
-  for (int64_t done = 0; done < count; done += kStagedCount) {
-    const int64_t length = smaller<int64_t>(count - done, kStagedCount);
-    gather(size_of(dtype), source + done * step, step, length, staged);
-    kernels<T>().widen(dtype, staged, length, values + done);
-  }
-}
-
-template <class T>
-void store_line(pace_dtype dtype, const T* values, int64_t count, char* target, int64_t step) {
-  if (step == size_of(dtype)) return kernels<T>().narrow(dtype, values, count, target);
-  alignas(64) char staged[kStagedCount * sizeof(T)];
-  for (int64_t done = 0; done < count; done += kStagedCount) {
-    const int64_t length = smaller<int64_t>(count - done, kStagedCount);
-    kernels<T>().narrow(dtype, values + done, length, staged);
-    scatter(size_of(dtype), staged, length, target + done * step, step);
-  }
-}
-
-// A norm's weight or bias.
-template <class T>
-class PaddedColumns {
- public:
-  PaddedColumns(const Columns& columns, int64_t width) {
-    if (!columns.data) return;
-    buffer_ = Buffer<T>(width + 2 * kBatch);
-    if (size_of(columns.dtype) <= int(sizeof(T))) {
-      load_line(columns.dtype, columns.data, columns.step, width, data());
-    } else {
-      for (int64_t c = 0; c < width; ++c)
-        data()[c] = load<T>(columns.data + c * columns.step, columns.dtype);
-    }
-  }
-
-  T* data() const { return buffer_.data() ? buffer_.data() + kBatch : nullptr; }
-
- private:
-  Buffer<T> buffer_;
-};
 
 // Moves the rows that begin at some elements through a thread's scratch memory and a kernel.
 template <class T>
@@ -192,7 +144,7 @@ class Rows {
         if (adjacent) prefetch_column(start.address, c, out_.step);
         char* column = adjacent ? start.address + c * out_.step : staged;
         kernels_.narrow(dtype, panel + c * kBatch, count, column);
-        if (!adjacent) scatter(starts_, first, count, staged, c * out_.step);
+        if (!adjacent) scatter(starts_, starts_.out, first, count, staged, c * out_.step);
       }
     }
   }
@@ -231,8 +183,7 @@ void softmax(const pace_table& exp, const pace_table& reciprocal, const Geometry
     using T = decltype(zero);
     const int64_t count = geometry.count() * line.width;
     ReadyTable<T> ready_exp(exp, dtype, count);
-    const pace_dtype format = ready_exp.table().format;
-    if (size_of(format) == 2) ready_exp.use_answers(exp, format, count);
+    ready_exp.use_answers(exp, dtype, count);
     const ReadyTable<T> ready(reciprocal, dtype, geometry.count() * kLanesPerRow);
     process_rows<T>({line.width, &ready_exp.table(), &ready.table(), {}, nullptr, nullptr},
                     geometry, line);

@@ -60,10 +60,11 @@ void gather(const Elements& part, const Operand& operand, int64_t first, int cou
   });
 }
 
-void scatter(const Elements& part, int64_t first, int count, const char* staged, int64_t shift) {
+void scatter(const Elements& part, const Operand& operand, int64_t first, int count,
+             const char* staged, int64_t shift) {
   const int size = size_of(part.dtype);
-  walk(part.space, part.out, first, count, [&](int done, char* address, int length) {
-    scatter(size, staged + done * size, length, address + shift, part.out.strides[0]);
+  walk(part.space, operand, first, count, [&](int done, char* address, int length) {
+    scatter(size, staged + done * size, length, address + shift, operand.strides[0]);
   });
 }
 

@@ -15,6 +15,7 @@ void scatter(int size, const char* staged, int64_t count, char* target, int64_t 
 // Elements [first, first + count) of an operand, with their addresses moved by `shift` bytes.
 void gather(const Elements& part, const Operand& operand, int64_t first, int count, char* staged,
             int64_t shift = 0);
-void scatter(const Elements& part, int64_t first, int count, const char* staged, int64_t shift = 0);
+void scatter(const Elements& part, const Operand& operand, int64_t first, int count,
+             const char* staged, int64_t shift = 0);
 
 }  // namespace pace::cpu

@@ -90,6 +90,20 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// Adds 1 to a counter, and has CUDA subtract it once the graph and its executables are gone.
+void count_while_alive(cudaGraph_t graph, int32_t* count) {
+  const cudaHostFn_t release = [](void* counter) {
+    __atomic_fetch_sub(static_cast<int32_t*>(counter), 1, __ATOMIC_RELEASE);
+  };
+  cudaUserObject_t object;
+  check(cudaUserObjectCreate(&object, count, release, 1, cudaUserObjectNoDestructorSync),
+        "making an object for the graph");
+  __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
+  const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+  if (result) cudaUserObjectRelease(object);
+  check(result, "attaching an object to the graph");
+}
+
 class Cuda final : public GpuBackend {
   // A kernel that touched plain host memory would break the CUDA context for good.
   void require_reachable(std::initializer_list<NamedPointer> data,
@@ -235,47 +249,49 @@ class Cuda final : public GpuBackend {
     return Launcher(context).is_capturing();
   }
 
-  void* record_event(const pace_context& context) const override {
-    const Launcher launcher(context);
-    if (launcher.is_capturing())
-      fail(PACE_ERROR_CAPTURE, "an event cannot be recorded while a CUDA graph is being captured");
-    const RelaxedCapture relaxed;
-    cudaEvent_t event;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
-    const cudaError_t result = cudaEventRecord(event, launcher.stream());
-    if (result) cudaEventDestroy(event);
-    check(result, "recording an event");
-    return event;
-  }
-
-  bool query_event(const pace_context& context, void* event) const override {
-    const Launcher launcher(context);
-    const RelaxedCapture relaxed;
-    const cudaError_t result = cudaEventQuery(cudaEvent_t(event));
-    if (result == cudaErrorNotReady) return false;
-    check(result, "querying an event");
-    check(cudaEventDestroy(cudaEvent_t(event)), "destroying an event");
-    return true;
-  }
-
-  void retain_for_capture(const pace_context& context, int32_t* count) const override {
+  void note_use(const pace_context& context, pace_use& use, bool record) const override {
     const Launcher launcher(context);
     cudaStreamCaptureStatus status;
     cudaGraph_t graph;
     check(cudaStreamGetCaptureInfo(launcher.stream(), &status, nullptr, &graph),
           "querying the stream");
-    if (status != cudaStreamCaptureStatusActive) return;
-    const cudaHostFn_t release = [](void* counter) {
-      __atomic_fetch_sub(static_cast<int32_t*>(counter), 1, __ATOMIC_RELEASE);
-    };
-    cudaUserObject_t object;
-    check(cudaUserObjectCreate(&object, count, release, 1, cudaUserObjectNoDestructorSync),
-          "making an object for the graph");
-    __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
-    const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-    if (result) cudaUserObjectRelease(object);
-    check(result, "attaching an object to the graph");
+    if (status == cudaStreamCaptureStatusActive) count_while_alive(graph, &use.graphs);
+    if (status != cudaStreamCaptureStatusNone || !record) return;
+    const RelaxedCapture relaxed;
+    auto event = cudaEvent_t(use.event);
+    if (!event) check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+    use.event = event;
+    check(cudaEventRecord(event, launcher.stream()), "recording an event");
   }
+
+  bool is_finished(const pace_context& context, pace_use& use) const override {
+    if (const auto event = cudaEvent_t(use.event)) {
+      const Launcher launcher(context);
+      const RelaxedCapture relaxed;
+      const cudaError_t result = cudaEventQuery(event);
+      if (result == cudaErrorNotReady) return false;
+      check(result, "querying an event");
+      use.event = nullptr;
+      check(cudaEventDestroy(event), "destroying an event");
+    }
+    return __atomic_load_n(&use.graphs, __ATOMIC_ACQUIRE) == 0;
+  }
+
+  void evaluate_backward(const pace_table&, const Geometry&, const pace_context&) const override {
+    missing();
+  }
+  void softmax_backward(const pace_table&, const pace_table&, const Geometry&, const Line&,
+                        const pace_context&) const override {
+    missing();
+  }
+  void normalize_backward(const pace_table&, const Norm&, const NormGradients&, const Geometry&,
+                          const Line&, const pace_context&) const override {
+    missing();
+  }
+  size_t norm_workspace_bytes(pace_dtype, int64_t, int64_t, const pace_context&) const override {
+    return 0;
+  }
+  static void missing() { fail(PACE_ERROR_UNAVAILABLE, "this gradient runs only on the CPU"); }
 };
 
 }  // namespace

@@ -89,20 +89,6 @@ PACE_DEVICE void widen(const Pack& pack, pace_dtype dtype, T (&values)[kPackSize
   });
 }
 
-PACE_DEVICE uint32_t narrow_pair(float low, float high, pace_dtype dtype) {
-#if __CUDA_ARCH__ >= 800
-  uint32_t pair;
-  if (dtype == PACE_FLOAT16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-#else
-  return to_16_bits(low, dtype) | uint32_t(to_16_bits(high, dtype)) << 16;
-#endif
-}
-
 template <class S, class T>
 PACE_DEVICE Pack narrow(const T (&values)[kPackSize<S>], pace_dtype dtype) {
   return with_constant<S>(dtype, [&](auto known) {

@@ -21,7 +21,7 @@ PACE_INLINE void compute_narrow(const BatchTable<float>& table, const Batch<floa
   evaluate_in_format<PACE_BFLOAT16>(table, x, y);
 }
 
-// Only a row operation that mixes the hardware's tables with float64 comes here.
+// Only a hardware table in a role, on float64 x, comes here.
 PACE_INLINE void compute_narrow(const BatchTable<double>& table, const Batch<double>& x,
                                 Batch<double>& y) {
   CpuTable<double> scalar = *table.source;
@@ -148,7 +148,15 @@ PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments,
   for (; at < bytes; at += sizeof(Batch<T>)) evaluate_any_pieces(table, t + at, y + at);
 }
 
-// y = table(x). Each step takes all the batches in turn, which lets them overlap in the CPU.
+template <class T>
+PACE_STAGE void round_batch(pace_dtype format, Batch<T>& x) {
+  alignas(kVectorBytes) char rounded[sizeof x];
+  store_narrower(format, x, rounded);
+  load_narrower(format, rounded, x);
+}
+
+// y = table(x), where a derivative's x has been rounded to the table's format. Each step takes all
+// the batches in turn, which lets them overlap in the CPU.
 template <class T>
 PACE_STAGE void evaluate_batches(const CpuTable<T>& source, const T* __restrict x, int count,
                                  T* __restrict y) {
@@ -186,7 +194,12 @@ PACE_INLINE void gate_and_store(const Run& run, int order, int64_t at, Batch<T>&
     store_narrower(dtype, y, rounded);
     return gate_rounded(dtype, rounded, run.gate + at, run.out + at);
   }
-  if (run.gate) {
+  if (run.grad) {
+    alignas(kVectorBytes) Batch<T> gate, grad;
+    load_batch(dtype, run.gate + at, gate);
+    load_batch(dtype, run.grad + at, grad);
+    apply_gate_backward(gate, grad, y);
+  } else if (run.gate) {
     alignas(kVectorBytes) Batch<T> gate;
     prefetch<T>(run.gate + at, kAhead);
     load_batch(dtype, run.gate + at, gate);
@@ -206,9 +219,10 @@ void look_up_run(const uint16_t* answers, const Run& run) {
 
 template <class T>
 void evaluate_run(const CpuTable<T>& table, const Run& run) {
-  if (table.answers) return look_up_run(table.answers, run);
+  if (table.answers && size_of(run.dtype) == 2) return look_up_run(table.answers, run);
   const int64_t padded = round_up<int64_t>(run.count, kBatch);
-  if (run.dtype == kDtypeOf<T> && table.switches.mode == Mode::kExtend && !run.gate) {
+  const bool narrow = table.format != kDtypeOf<T>;
+  if (run.dtype == kDtypeOf<T> && !narrow && table.switches.mode == Mode::kExtend && !run.gate) {
     return evaluate_pieces(table, run.x, padded, run.out);
   }
   constexpr int kChunk = 1024 / sizeof(T);
@@ -219,6 +233,8 @@ void evaluate_run(const CpuTable<T>& table, const Run& run) {
     for (int e = 0; e < count; e += kBatch) {
       prefetch<T>(run.x + (first + e) * size, kAhead);
       load_batch(run.dtype, run.x + (first + e) * size, batch_at(x + e));
+      if (narrow && table.order > 0 && table.format != run.dtype)
+        round_batch(table.format, batch_at(x + e));
     }
     evaluate_batches(table, x, count, y);
     for (int e = 0; e < count; e += kBatch) {

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which PACE_ISA names. All but this one symbol are local.
 #include "cpu/simd/one_row.h"
 #include "cpu/simd/panel.h"
+#include "cpu/simd/row_gradients.h"
 
 namespace pace::cpu {
 
@@ -14,6 +15,8 @@ static constexpr Kernels<T> kKernels{kMostInTree,
                                      narrow<T>,
                                      process_rows<T>,
                                      process_panel<T>,
+                                     softmax_backward<T>,
+                                     norm_backward<T>,
                                      to_panel<T>,
                                      from_panel<T>};
 

@@ -6,20 +6,6 @@
 namespace pace::cpu {
 namespace {
 
-// Merges the second half of the totals into the first, until one is left.
-template <class Op, int kCount, class T>
-PACE_INLINE T merge_halves(const T* totals) {
-  if constexpr (kCount == 1) {
-    return totals[0];
-  } else {
-    T merged[kCount / 2];
-    _Pragma("GCC unroll 1") PACE_EACH(e, kCount / 2) {
-      merged[e] = Op::merge(totals[e], totals[e + kCount / 2]);
-    }
-    return merge_halves<Op, kCount / 2>(merged);
-  }
-}
-
 template <class T>
 class OneRow {
  public:

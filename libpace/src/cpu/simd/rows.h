@@ -12,6 +12,20 @@ namespace {
 // bounds the rounding error of a very long sum.
 constexpr int64_t kLongestSpan = 256 * kBatch;
 
+// Merges the second half of the totals into the first, until one is left.
+template <class Op, int kCount, class T>
+PACE_INLINE T merge_halves(const T* totals) {
+  if constexpr (kCount == 1) {
+    return totals[0];
+  } else {
+    T merged[kCount / 2];
+    _Pragma("GCC unroll 1") PACE_EACH(e, kCount / 2) {
+      merged[e] = Op::merge(totals[e], totals[e + kCount / 2]);
+    }
+    return merge_halves<Op, kCount / 2>(merged);
+  }
+}
+
 template <class Row, class Op>
 PACE_STAGE auto fold_columns(const Row& row, const Op& op, int64_t begin, int64_t end) {
   if (end - begin <= kLongestSpan) return row.fold_span(op, begin, end);
@@ -69,8 +83,10 @@ PACE_INLINE T unit_of(const CpuTable<T>& exp) {
 // The reciprocal, or the rsqrt if `root`, of a batch of sums or variances.
 template <class T>
 PACE_STAGE void scale_batch(const CpuTable<T>& table, bool root, const Batch<T>& x, Batch<T>& y) {
-  evaluate_scaled(BatchTable<T>(table), root, x, y,
-                  [&](const Batch<T>& t, Batch<T>& at) { evaluate_batches(table, t, kBatch, at); });
+  ScaledInputs<T, kBatch> inputs(BatchTable<T>(table), root, x);
+  if (table.format != kDtypeOf<T> && table.order > 0) round_batch(table.format, inputs.values);
+  evaluate_batches(table, inputs.values, kBatch, y);
+  inputs.scale_back(table.order, y);
 }
 
 // The run's dtype is T.

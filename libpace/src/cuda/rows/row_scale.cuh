@@ -10,7 +10,7 @@ template <class T>
 __device__ __noinline__ T row_scale(const PlanRef<T>& plan, bool root, T x) {
   PlannedTable<T> table(plan);
   table.order = table.plan.order = 0;
-  return evaluate_scaled_one(table, root, x);
+  return evaluate_scaled(table, root, x);
 }
 
 // A plan copied as it is to the start of shared memory. A call here would spill the row's
@@ -36,7 +36,7 @@ struct StagedScale {
       return evaluate_one(table, x);
     }
     table.switches.mode = Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));  // likewise
-    return evaluate_scaled_one(table, kLikely == Mode::kRsqrt, x);
+    return evaluate_scaled(table, kLikely == Mode::kRsqrt, x);
   }
 };
 
