@@ -160,8 +160,8 @@ class Table:
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Arguments for `pwpa`: coeffs (N, D+1) in powers of x itself, and points (N+1,).
 
-        The coefficients are float64 where the table's dtype would lose accuracy. The modes "clamp",
-        "nan" and "zero" become constant pieces beyond the outer points.
+        The coefficients are float64 where the table's dtype would lose accuracy. N is P, and the end
+        pieces extend, unless the mode "clamp" or "zero" adds constant pieces beyond them.
 
         Raises:
             ValueError: Even float64 would lose accuracy, or the table is periodic, range-reduced

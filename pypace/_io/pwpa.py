@@ -30,7 +30,8 @@ def to_pwpa(definition: Definition, accuracy: Accuracy) -> tuple[NDArray[Any], N
     if modes.outside == "periodic":
         raise ValueError("pwpa cannot repeat a periodic table; call the table itself")
     own = Polynomials.of(definition, "form for pwpa")
-    pieces = own.with_pieces_beyond(modes.outside, rounded_ends=True)
+    # With "nan" no value beyond the ends is lost, and NaN coefficients would spoil training.
+    pieces = own if modes.outside == "nan" else own.with_pieces_beyond(modes.outside, True)
     require_within_limits(len(pieces.coeffs), definition.description.degree)
     points = definition.points.copy() if pieces is own else pieces.points
     exact = shifted(pieces.coeffs, pieces.origins, 0)

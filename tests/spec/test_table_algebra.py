@@ -105,13 +105,19 @@ def test_to_pwpa_keeps_the_accuracy(f, domain, options, dtype):
     assert (np.abs(pypace.pwpa(x, coeffs, points) - table(x)) <= 2 * table.max_error * scale).all()
 
 
-@pytest.mark.parametrize("outside", ["extend", "clamp", "nan", "zero"])
+@pytest.mark.parametrize("outside", ["extend", "clamp", "zero"])
 @pytest.mark.parametrize("points", [[0.1, 0.2, 0.3], [0, 0, 2], [-np.inf, 0, 2], [0, 2, np.inf]])
 def test_to_pwpa_is_the_table_beyond_its_ends_too(points, outside, dtype):
     table = Table([[1.0, 2, 3], [4, 5, 6]], points, origins=[0.5, 1], outside=outside)
     x = np.array([-3, 0, 0.1, 0.25, 0.3, 2, 5, np.nan]).astype(dtype)
     ours, expected = (y.astype(float) for y in (pypace.pwpa(x, *table.to_pwpa()), table(x)))
     np.testing.assert_allclose(ours, expected, rtol=1e-14)
+
+
+def test_to_pwpa_of_a_fit_on_a_domain_has_the_tables_own_pieces():
+    table = pypace.fit(np.sin, (0, 3), pieces=4)
+    coeffs, points = table.to_pwpa()
+    assert (coeffs.shape, points.tolist()) == ((4, 4), table.partition_points.tolist())
 
 
 def test_to_pwpa_widens_16_bit_coefficients_that_would_round():
