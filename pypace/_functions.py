@@ -6,14 +6,22 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
-from pypace._frameworks import call, operators_for
+from pypace._frameworks import evaluate, route_for
+from pypace._ops import DEFAULTS, EVALUATE, LAYER_NORM, RMS_NORM, SOFTMAX, Operation, Options
 from pypace._runtime.plans import Plans
-from pypace._runtime.roles import require_serves
 from pypace._runtime.sources import Arrays
+from pypace._spec.description import Description
 from pypace._table import Table
 
 if TYPE_CHECKING:
     pass
+
+
+_AOS, _SOA, _SCANNED_AOS, _SCANNED_SOA = (
+    Description(soa=soa, linear_scan=scan).to_text()
+    for scan in (False, True)
+    for soa in (False, True)
+)
 
 
 def pwpa(
@@ -46,10 +54,11 @@ def pwpa(
     >>> pwpa([-2.0, 3.0], [[0, 0], [1, 0]], [-9, 0, 9])  # ReLU
     array([0., 3.])
     """
-    source = Arrays(coeffs, partition_points, bool(AoS))
-    if stream is None:  # each Python call shows in a small one's time
-        return operators_for(x, coeffs, partition_points).evaluate(source, x, None, out, False)
-    return call(source, x, None, out, stream, False)
+    source = Arrays((coeffs, partition_points, None), _AOS if AoS else _SOA)
+    if stream is None:  # Each Python call shows in a small call's time.
+        run = route_for(x, coeffs, partition_points).run
+        return run(EVALUATE, (source,), (x, None), DEFAULTS, out)
+    return evaluate(source, x, None, out, stream)
 
 
 def pwpa_base(
@@ -66,7 +75,8 @@ def pwpa_base(
     >>> pwpa_base([-2.0, 3.0], [[0, 0], [1, 0]], [-9, 0, 9])
     array([0., 3.])
     """
-    return call(Arrays(coeffs, partition_points, bool(AoS)), x, None, out, stream, True)
+    source = Arrays((coeffs, partition_points, None), _SCANNED_AOS if AoS else _SCANNED_SOA)
+    return evaluate(source, x, None, out, stream)
 
 
 def aos2soa(coeffs: Any, degree: int | None = None) -> Any:
@@ -77,7 +87,7 @@ def aos2soa(coeffs: Any, degree: int | None = None) -> Any:
     >>> aos2soa([[1.0, 2.0], [3.0, 4.0]]).tolist()
     [[1.0, 3.0], [2.0, 4.0]]
     """
-    return operators_for(coeffs).transpose(coeffs, degree, True)
+    return route_for(coeffs).transpose(coeffs, degree, True)
 
 
 def soa2aos(coeffs: Any, degree: int | None = None) -> Any:
@@ -86,23 +96,30 @@ def soa2aos(coeffs: Any, degree: int | None = None) -> Any:
     >>> soa2aos([1.0, 3.0, 2.0, 4.0], degree=1).tolist()
     [[1.0, 2.0], [3.0, 4.0]]
     """
-    return operators_for(coeffs).transpose(coeffs, degree, False)
+    return route_for(coeffs).transpose(coeffs, degree, False)
 
 
 def plans_for(table: Table, role: str) -> Plans:
+    """The plans of a table that has been checked to stand for the function of this name."""
     if not isinstance(table, Table):
         raise TypeError(
             f"{role} is a {type(table).__name__}; expected a Table, such as pypace.fit({role!r})"
         )
-    table._plans.check(require_serves, role)
+    table._plans.require_serves(role)
     return table._plans
 
 
-def _normalize(x: Any, weight: Any, bias: Any, eps: float, rsqrt: Table, centred: bool) -> Any:
+def in_role(table: Table, role: str, x: Any, gate: Any = None) -> Any:
+    """The table at x as a model applies it: see `pace_role`. It has the gradients of any table."""
+    plans = table._plans if role == "activation" else plans_for(table, role)
+    return route_for(x, gate).run(EVALUATE, (plans,), (x, gate), Options(0, role))
+
+
+def _normalize(operation: Operation, arrays: tuple[Any, ...], eps: float, rsqrt: Table) -> Any:
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}; expected a finite number >= 0")
-    plans = plans_for(rsqrt, "rsqrt")
-    return operators_for(x, weight, bias).normalize(plans, x, weight, bias, float(eps), centred)
+    tables = (plans_for(rsqrt, "rsqrt"),)
+    return route_for(*arrays).run(operation, tables, arrays, Options(eps=float(eps)))
 
 
 def softmax(x: Any, axis: int = -1, *, exp: Table, reciprocal: Table) -> Any:
@@ -117,7 +134,7 @@ def softmax(x: Any, axis: int = -1, *, exp: Table, reciprocal: Table) -> Any:
     array([0.5, 0.5, 0. ])
     """
     tables = plans_for(exp, "exp"), plans_for(reciprocal, "reciprocal")
-    return operators_for(x).softmax(*tables, x, operator.index(axis))
+    return route_for(x).run(SOFTMAX, tables, (x,), Options(axis=operator.index(axis)))
 
 
 def layer_norm(
@@ -132,7 +149,7 @@ def layer_norm(
     >>> layer_norm([1.0, 3.0], rsqrt=fit("rsqrt")).round(4)
     array([-1.,  1.])
     """
-    return _normalize(x, weight, bias, eps, rsqrt, centred=True)
+    return _normalize(LAYER_NORM, (x, weight, bias), eps, rsqrt)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, rsqrt: Table) -> Any:
@@ -145,4 +162,4 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, rsqrt: Table) -> 
     >>> rms_norm([-2.0, 2.0], rsqrt=fit("rsqrt")).round(4)
     array([-1.,  1.])
     """
-    return _normalize(x, weight, None, eps, rsqrt, centred=False)
+    return _normalize(RMS_NORM, (x, weight), eps, rsqrt)

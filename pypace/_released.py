@@ -1,12 +1,14 @@
-"""Opens the pickles of released versions, which name classes that have since moved or changed."""
+"""Opens what released versions stored, where it has since moved or changed."""
 
 import importlib
+import struct
 import sys
 import types
 from typing import Any
 
 from pypace._spec.definition import Definition
-from pypace._spec.modes import Modes
+from pypace._spec.description import Description
+from pypace._spec.modes import OUTSIDE, REDUCTIONS, Modes
 
 
 class _Modes020:
@@ -23,6 +25,21 @@ def _definition_020(coeffs: Any, points: Any, origins: Any, dtype: str, *modes: 
 class _Curve020:
     def __new__(cls, *fields: Any) -> Any:
         return importlib.import_module("pypace._io.plot").Curve(*fields)
+
+
+def description_of_codes(codes: list[Any]) -> Description:
+    """The `modes` in a `state_dict` of version 0.2.0: four of pace.h's codes, and two doubles."""
+    try:
+        dtype, outside, reduction, arithmetic = map(round, codes[:4])
+        modes = _Modes020(
+            OUTSIDE[outside],
+            REDUCTIONS[reduction],
+            ("wide", "pace")[arithmetic],
+            *struct.unpack("2d", struct.pack("2q", *map(round, codes[4:]))),
+        )
+        return Description(dtype=("float32", "float64", "float16", "bfloat16")[dtype], modes=modes)
+    except (ValueError, IndexError, OverflowError, struct.error):
+        raise ValueError(f"a PwPA's modes cannot be read: they are {codes}") from None
 
 
 for _module, _name, _stand_in in (

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace._frameworks import call, operators_for
+from pypace._frameworks import evaluate, route_for
 from pypace._io import scipy
 from pypace._io.plot import Curve, plot
 from pypace._io.pwpa import to_pwpa
+from pypace._ops import DEFAULTS, EVALUATE
 from pypace._runtime.compilers import not_compiled
+from pypace._runtime.frame import host_values
 from pypace._runtime.plans import Plans
-from pypace._runtime.site import host_values
 from pypace._spec import algebra
 from pypace._spec.accuracy import Accuracy
 from pypace._spec.arguments import checked_count
@@ -111,9 +112,9 @@ class Table:
         >>> double([1.0, 2.0], gate=[10.0, -1.0])
         array([20., -4.])
         """
-        if stream is None:  # each Python call shows in a small one's time
-            return operators_for(x, gate).evaluate(self._plans, x, gate, out, False)
-        return call(self._plans, x, gate, out, stream, False)
+        if stream is None:  # Each Python call shows in a small call's time.
+            return route_for(x, gate).run(EVALUATE, (self._plans,), (x, gate), DEFAULTS, out)
+        return evaluate(self._plans, x, gate, out, stream)
 
     def derivative(self, n: int = 1) -> Table:
         """The table of the n-th derivative, in float32 at least. It is zero where x is clamped.

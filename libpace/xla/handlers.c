@@ -1,8 +1,8 @@
-/* XLA's way into libpace, on the CPU and on GPUs. pypace/_operators/jax/ffi.py writes the calls.
+/* XLA's way into libpace, on the CPU and on GPUs. pypace/_frameworks/jax/ffi.py makes the calls.
  *
  * A call's attributes:
  *   version  of the libpace that made the call, and with it the plans
- *   roles    the role of each operand, and then of each result
+ *   slots    the slot of each operand, and then of each result
  *   tables   the bytes of one pace_table, or two for softmax, without their pointers
  *   backend, flags    for the pace_context
  *   batch    how many leading dimensions are looped over; plans and the workspace have none
@@ -13,11 +13,13 @@
 #include "pace.h"
 #include "xla_abi.h"
 
-enum { X, GATE, PLAN, SECOND_PLAN, COEFFS, POINTS, WEIGHT, BIAS, OUT, SUMS, WORKSPACE, ROLE_COUNT };
+/* What a buffer is for. An operation's inputs and results count up from INPUT and RESULT, in the
+ * order of its parameters. */
+enum { INPUT = 0, PLAN = 4, COEFFS = 6, POINTS = 7, RESULT = 8, WORKSPACE = 11, SLOT_COUNT };
 
 /* One member of a batch. */
 typedef struct {
-  const pace_array* arrays[ROLE_COUNT]; /* NULL where the call has none */
+  const pace_array* arrays[SLOT_COUNT]; /* NULL where the call has none */
   pace_table tables[2];
   pace_context context;
   int32_t axis;
@@ -47,20 +49,20 @@ static double real_attribute(const xla_call_frame* frame, const char* name) {
   return scalar ? *(const double*)scalar->value : 0;
 }
 
-/* Sorts the buffers by role and copies the tables. Gives 0 unless this version made the call. */
+/* Sorts the buffers by slot and copies the tables. Gives 0 unless this version made the call. */
 static int read_call(const xla_call_frame* frame, const xla_buffer** buffers, call* into) {
   if (!reads(attribute(frame, "version"), pace_version())) return 0;
-  const xla_array* roles = attribute(frame, "roles");
+  const xla_array* slots = attribute(frame, "slots");
   const xla_array* tables = attribute(frame, "tables");
   const int64_t operands = frame->args.size, count = operands + frame->rets.size;
-  if (!roles || !tables || roles->size != (size_t)count) return 0;
+  if (!slots || !tables || slots->size != (size_t)count) return 0;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t role = ((const int64_t*)roles->data)[i];
-    if (role < 0 || role >= ROLE_COUNT) return 0;
-    buffers[role] = i < operands ? frame->args.buffers[i] : frame->rets.buffers[i - operands];
+    const int64_t slot = ((const int64_t*)slots->data)[i];
+    if (slot < 0 || slot >= SLOT_COUNT) return 0;
+    buffers[slot] = i < operands ? frame->args.buffers[i] : frame->rets.buffers[i - operands];
   }
-  const size_t bytes = (buffers[SECOND_PLAN] ? 2 : 1) * sizeof(pace_table);
-  if (!buffers[X] || tables->size * sizeof(int64_t) != bytes) return 0;
+  const size_t bytes = (buffers[PLAN + 1] ? 2 : 1) * sizeof(pace_table);
+  if (!buffers[INPUT] || tables->size * sizeof(int64_t) != bytes) return 0;
   memcpy(into->tables, tables->data, bytes);
   into->context.backend = (pace_backend)integer_attribute(frame, "backend");
   into->context.flags = (uint32_t)integer_attribute(frame, "flags");
@@ -85,24 +87,40 @@ static int64_t product(const int64_t* dims, int64_t count) {
   return total;
 }
 
-/* Of what follows the first `batch` dimensions. Whatever is not a float is plain bytes. */
+/* The bytes of one element, or 0 for a type that pypace never passes. */
+static size_t element_bytes(const xla_buffer* buffer, pace_dtype* dtype) {
+  switch (buffer->dtype) {
+    case XLA_F64:
+      *dtype = PACE_FLOAT64;
+      return 8;
+    case XLA_F32:
+      *dtype = PACE_FLOAT32;
+      return 4;
+    case XLA_F16:
+      *dtype = PACE_FLOAT16;
+      return 2;
+    case XLA_BF16:
+      *dtype = PACE_BFLOAT16;
+      return 2;
+    case XLA_U8:
+      *dtype = -1;
+      return 1; /* Plain bytes, which libpace would refuse as an array. */
+    default:
+      return 0;
+  }
+}
+
+/* The bytes of one member: what follows the first `batch` dimensions. */
 static size_t member_bytes(const xla_buffer* buffer, int64_t batch) {
-  const int type = buffer->dtype;
-  const size_t size = type == XLA_F64                         ? 8
-                      : type == XLA_F32                       ? 4
-                      : (type == XLA_F16 || type == XLA_BF16) ? 2
-                                                              : 1;
-  return size * (size_t)product(buffer->dims + batch, buffer->rank - batch);
+  pace_dtype dtype;
+  return element_bytes(buffer, &dtype) *
+         (size_t)product(buffer->dims + batch, buffer->rank - batch);
 }
 
 static pace_array member(const xla_buffer* buffer, int64_t batch, int64_t index) {
-  const int type = buffer->dtype;
-  const pace_dtype dtype = type == XLA_F64    ? PACE_FLOAT64
-                           : type == XLA_F16  ? PACE_FLOAT16
-                           : type == XLA_BF16 ? PACE_BFLOAT16
-                                              : PACE_FLOAT32;
-  const pace_array array = {(char*)buffer->data + index * member_bytes(buffer, batch), dtype,
-                            (int32_t)(buffer->rank - batch), buffer->dims + batch, NULL};
+  pace_array array = {(char*)buffer->data + index * member_bytes(buffer, batch), 0,
+                      (int32_t)(buffer->rank - batch), buffer->dims + batch, NULL};
+  element_bytes(buffer, &array.dtype);
   return array;
 }
 
@@ -134,36 +152,42 @@ static xla_error* handle(xla_call_frame* frame, pace_status (*run)(const call*))
     describe_handler(((xla_metadata_extension*)frame->extension_start)->metadata);
     return NULL;
   }
-  const xla_buffer* buffers[ROLE_COUNT] = {0};
+  const xla_buffer* buffers[SLOT_COUNT] = {0};
   call c = {0};
   if (!read_call(frame, buffers, &c)) {
     return failure(frame, PACE_ERROR_ARGUMENT, "the call was not made by this version of pypace");
+  }
+  for (int slot = 0; slot < SLOT_COUNT; ++slot) {
+    pace_dtype dtype;
+    if (buffers[slot] && !element_bytes(buffers[slot], &dtype)) {
+      return failure(frame, PACE_ERROR_ARGUMENT, "an operand has a dtype that libpace lacks");
+    }
   }
   if (c.context.backend == PACE_CUDA) {
     xla_error* error = read_stream_and_device(frame, &c.context);
     if (error) return error;
   }
   if (buffers[PLAN]) c.tables[0].plan = buffers[PLAN]->data;
-  if (buffers[SECOND_PLAN]) c.tables[1].plan = buffers[SECOND_PLAN]->data;
+  if (buffers[PLAN + 1]) c.tables[1].plan = buffers[PLAN + 1]->data;
   if (buffers[WORKSPACE]) {
     c.context.workspace = buffers[WORKSPACE]->data;
     c.context.workspace_bytes = member_bytes(buffers[WORKSPACE], 0);
   }
 
   const int64_t batch = integer_attribute(frame, "batch");
-  const int64_t members = product(buffers[X]->dims, batch);
-  pace_array arrays[ROLE_COUNT];
+  const int64_t members = product(buffers[INPUT]->dims, batch);
+  pace_array arrays[SLOT_COUNT];
   for (int64_t index = 0; index < members; ++index) {
-    for (int role = 0; role < ROLE_COUNT; ++role) {
-      if (!buffers[role] || role == PLAN || role == SECOND_PLAN || role == WORKSPACE) continue;
-      arrays[role] = member(buffers[role], batch, index);
-      c.arrays[role] = &arrays[role];
+    for (int slot = 0; slot < SLOT_COUNT; ++slot) {
+      if (!buffers[slot] || slot == PLAN || slot == PLAN + 1 || slot == WORKSPACE) continue;
+      arrays[slot] = member(buffers[slot], batch, index);
+      c.arrays[slot] = &arrays[slot];
     }
     if (c.arrays[COEFFS]) c.tables[0].coeffs = arrays[COEFFS].data;
     if (c.arrays[POINTS]) c.tables[0].points = arrays[POINTS].data;
     if (has_bad_points_on_host(&c)) {
-      for (int role = OUT; role <= SUMS; ++role) { /* all ones is NaN in every dtype */
-        if (buffers[role]) memset(arrays[role].data, 0xff, member_bytes(buffers[role], batch));
+      for (int slot = RESULT; slot < WORKSPACE; ++slot) { /* All ones is NaN in every dtype. */
+        if (buffers[slot]) memset(arrays[slot].data, 0xff, member_bytes(buffers[slot], batch));
       }
       continue;
     }
@@ -175,37 +199,32 @@ static xla_error* handle(xla_call_frame* frame, pace_status (*run)(const call*))
 
 /* ---- The operations --------------------------------------------------------------------- */
 
-static pace_status evaluate(const call* c) {
-  return pace_evaluate(c->tables, c->arrays[X], c->arrays[GATE], c->arrays[OUT], &c->context);
-}
+#define IN(index) c->arrays[INPUT + index]
+#define OUT(index) c->arrays[RESULT + index]
 
-/* The sums are laid out like the coefficients. */
+/* The handler for the libpace function of this name, given its arguments before the context. */
+#define HANDLER(name, ...)                                                                 \
+  static pace_status name(const call* c) { return pace_##name(__VA_ARGS__, &c->context); } \
+  PACE_API xla_error* pace_xla_##name(xla_call_frame* frame) { return handle(frame, name); }
+
+HANDLER(evaluate, c->tables, IN(0), IN(1), OUT(0))
+HANDLER(softmax, c->tables, c->tables + 1, IN(0), c->axis, OUT(0))
+HANDLER(layer_norm, c->tables, IN(0), IN(1), IN(2), c->eps, OUT(0))
+HANDLER(rms_norm, c->tables, IN(0), IN(1), c->eps, OUT(0))
+HANDLER(evaluate_backward, c->tables, IN(0), IN(1), IN(2), OUT(0), OUT(1))
+HANDLER(softmax_backward, c->tables, c->tables + 1, IN(0), IN(1), c->axis, OUT(0))
+HANDLER(layer_norm_backward, c->tables, IN(0), IN(1), IN(2), IN(3), c->eps, OUT(0), OUT(1), OUT(2))
+HANDLER(rms_norm_backward, c->tables, IN(0), IN(1), IN(2), c->eps, OUT(0), OUT(1))
+
+/* The sums are laid out like the coefficients, which may be flat. */
 static pace_status gradient(const call* c) {
   const pace_table* table = c->tables;
   const int64_t shape[2] = {table->pieces, table->degree + 1};
-  const int64_t size = c->arrays[SUMS]->dtype == PACE_FLOAT64 ? 8 : 4;
+  const int64_t size = OUT(1)->dtype == PACE_FLOAT64 ? 8 : 4; /* Sums are never 16-bit. */
   const int64_t soa_strides[2] = {size, size * table->pieces};
-  const pace_array sums = {c->arrays[SUMS]->data, c->arrays[SUMS]->dtype, 2, shape,
+  const pace_array sums = {OUT(1)->data, OUT(1)->dtype, 2, shape,
                            table->layout == PACE_SOA ? soa_strides : NULL};
-  return pace_gradient(table, c->arrays[X], c->arrays[GATE], c->arrays[OUT], &sums, &c->context);
+  return pace_gradient(table, IN(0), IN(1), OUT(0), &sums, &c->context);
 }
 
-static pace_status softmax(const call* c) {
-  return pace_softmax(c->tables, c->tables + 1, c->arrays[X], c->axis, c->arrays[OUT], &c->context);
-}
-
-static pace_status layer_norm(const call* c) {
-  return pace_layer_norm(c->tables, c->arrays[X], c->arrays[WEIGHT], c->arrays[BIAS], c->eps,
-                         c->arrays[OUT], &c->context);
-}
-
-static pace_status rms_norm(const call* c) {
-  return pace_rms_norm(c->tables, c->arrays[X], c->arrays[WEIGHT], c->eps, c->arrays[OUT],
-                       &c->context);
-}
-
-PACE_API xla_error* pace_xla_evaluate(xla_call_frame* frame) { return handle(frame, evaluate); }
 PACE_API xla_error* pace_xla_gradient(xla_call_frame* frame) { return handle(frame, gradient); }
-PACE_API xla_error* pace_xla_softmax(xla_call_frame* frame) { return handle(frame, softmax); }
-PACE_API xla_error* pace_xla_layer_norm(xla_call_frame* frame) { return handle(frame, layer_norm); }
-PACE_API xla_error* pace_xla_rms_norm(xla_call_frame* frame) { return handle(frame, rms_norm); }

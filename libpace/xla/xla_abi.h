@@ -10,7 +10,7 @@ enum { XLA_MAJOR_VERSION = 0, XLA_MINOR_VERSION = 3 };
 enum { XLA_METADATA_EXTENSION = 1 };
 enum { XLA_COMMAND_BUFFER_COMPATIBLE = 1 };
 enum { XLA_INVALID_ARGUMENT = 3, XLA_RESOURCE_EXHAUSTED = 8, XLA_INTERNAL = 13 };
-enum { XLA_F16 = 10, XLA_F32 = 11, XLA_F64 = 12, XLA_BF16 = 16 };
+enum { XLA_U8 = 6, XLA_F16 = 10, XLA_F32 = 11, XLA_F64 = 12, XLA_BF16 = 16 };
 
 typedef struct xla_error xla_error;
 

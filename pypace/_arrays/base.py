@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
@@ -88,21 +88,21 @@ class Library(abc.ABC):
     def use_stream(self, stream: Stream, like: Any) -> AbstractContextManager[object]:
         """Makes a stream current on the device of `like`, if that is a GPU."""
 
-    def mark_stream(self, like: Any) -> Callable[[], bool]:
-        """A test of whether the current stream of a GPU array has finished what is now queued."""
-        raise NotImplementedError
+    def knows_its_stream(self) -> bool:
+        """Whether the library's own later work goes to `current_stream`, and so follows ours."""
+        return True
 
     def written(self, array: Any) -> None:  # noqa: B027
         """Tells the library that `array` was changed behind its back."""
 
-    # A call that is made again skips `view`, and the checks that an equal key has passed.
+    # The call cache uses the rest. A cached call skips `view` and the checks in it.
 
-    def call_key(self, x: Any) -> Hashable | None:
+    def contiguous_key(self, x: Any) -> Hashable | None:
         """x's dtype, device and current stream; None unless x is plain and contiguous."""
         return None
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
-        """For an x with a `call_key`: a new result, the element count and the two addresses."""
+        """A new result for an x with a `contiguous_key`, the count and the two addresses."""
         raise NotImplementedError
 
     def layout_key(self, array: Any) -> Hashable | None:
@@ -114,7 +114,7 @@ class Library(abc.ABC):
         layout = self.layout_key(array)
         return None if layout is None else (self.address(array), layout)
 
-    # The rest take arrays that have a `layout_key`.
+    # These take arrays that have a `layout_key`.
 
     def address(self, array: Any) -> int:
         raise NotImplementedError

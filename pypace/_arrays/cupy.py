@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import cupy
@@ -71,12 +71,7 @@ class CuPy(Library):
             finally:
                 previous.use()
 
-    def mark_stream(self, like: Any) -> Callable[[], bool]:
-        with like.device:
-            event = get_current_stream().record()
-        return lambda: event.done
-
-    def call_key(self, x: Any) -> Hashable | None:
+    def contiguous_key(self, x: Any) -> Hashable | None:
         device = x.data.device_id
         if not x._c_contiguous or device != getDevice():
             return None

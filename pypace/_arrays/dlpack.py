@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pypace._arrays.base import Library, Stream, View
-from pypace._arrays.numpy import named_dtype
+from pypace._arrays.numpy import named_dtype, refuse_more_than_numbers
 from pypace._binding import CPU, ffi
 
 _HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
@@ -31,7 +31,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-_stream: ContextVar[int] = ContextVar("pypace_stream", default=0)
+_stream: ContextVar[int | None] = ContextVar("pypace_stream", default=None)
 
 
 def _export(array: Any, **options: Any) -> Any:
@@ -94,6 +94,10 @@ class DLPack(Library):
     name = "dlpack"
     is_foreign = True
 
+    def adopt(self, value: Any, name: str) -> Any:
+        refuse_more_than_numbers(value, name)
+        return value
+
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         options = {}
         kind, ordinal = array.__dlpack_device__()
@@ -142,7 +146,10 @@ class DLPack(Library):
         return _OnHost(array)
 
     def current_stream(self, device: int) -> int:
-        return _stream.get()
+        return _stream.get() or 0
+
+    def knows_its_stream(self) -> bool:
+        return _stream.get() is not None
 
     @contextlib.contextmanager
     def use_stream(self, stream: Stream, like: Any) -> Iterator[None]:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from pypace._arrays.base import Library, Stream, View
 from pypace._binding import CPU
+from pypace._frameworks.torch._private import (
+    PLAIN_TYPES,
+    current_stream,
+    has_tangent,
+    is_zero_tensor,
+)
 from pypace._spec.dtypes import CODES
 
 _NAMES = {getattr(torch, name): name for name in CODES}
@@ -20,35 +25,18 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-# torch.cuda.current_stream() builds an object, which costs more than a kernel launch.
-_current_stream: Callable[[int], int] = getattr(
-    torch._C,
-    "_cuda_getCurrentRawStream",
-    lambda device: torch.cuda.current_stream(device).cuda_stream,
-)
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    """Inside an operator's kernel it has been dealt with, and cannot be asked for."""
-    keys: Any = torch._C.DispatchKey
-    if torch._C._dispatch_tls_is_dispatch_key_excluded(keys.AutogradFunctionality):
-        return False
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
-
-
 class Torch(Library):
     name = "torch"
 
     def adopt(self, value: Any, name: str) -> Any:
-        return value.clone() if value.is_neg() or value._is_zerotensor() else value
+        return value.clone() if value.is_neg() or is_zero_tensor(value) else value
 
     def view(self, array: Any, name: str, stream: int | None = None) -> View:
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 f"{name} requires grad, and this call would drop its gradient: pass {name}.detach()"
             )
-        if forward_ad._current_level >= 0 and _has_tangent(array):
+        if has_tangent(array):
             raise ValueError(
                 f"{name} has a tangent, and this call would drop it: pass {name}.detach()"
             )
@@ -75,7 +63,7 @@ class Torch(Library):
         return array.cpu()
 
     def current_stream(self, device: int) -> int:
-        return _current_stream(device)
+        return int(current_stream(device))
 
     def use_stream(self, stream: Stream, like: Any) -> contextlib.AbstractContextManager[object]:
         if not like.is_cuda:
@@ -84,29 +72,26 @@ class Torch(Library):
             return torch.cuda.stream(torch.cuda.default_stream(like.device))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, like.device))  # type: ignore[no-untyped-call]
 
-    def mark_stream(self, like: Any) -> Callable[[], bool]:
-        return torch.cuda.current_stream(like.device).record_event().query  # type: ignore[no-any-return]
-
     def written(self, array: Any) -> None:
         if not array.is_inference():
             torch.autograd.graph.increment_version(array)
 
     # These are most of what a small call costs. A sparse tensor is not contiguous, or raises.
 
-    def call_key(self, x: Any) -> Hashable | None:
+    def contiguous_key(self, x: Any) -> Hashable | None:
         if (
             type(x) not in PLAIN_TYPES
             or (x.requires_grad and torch.is_grad_enabled())
             or x.is_nested
             or x.is_neg()
-            or x._is_zerotensor()
+            or is_zero_tensor(x)
             or not x.is_contiguous()
         ):
             return None
         if x.is_cuda:
             device = x.get_device()
-            return x.dtype, device, _current_stream(device)
-        return (x.dtype, CPU) if x.is_cpu else None
+            return x.dtype, device, current_stream(device)
+        return (x.dtype, CPU, 0) if x.is_cpu else None
 
     def array_key(self, array: Any, with_address: bool = True) -> Hashable | None:
         if (
@@ -118,7 +103,7 @@ class Torch(Library):
         try:
             address = with_address and array.data_ptr()
             return address, array.device, array.dtype, array.shape, array.stride()
-        except RuntimeError:  # sparse or nested
+        except RuntimeError:  # It is sparse or nested.
             return None
 
     def layout_key(self, array: Any) -> Hashable | None:
@@ -131,7 +116,7 @@ class Torch(Library):
         return not array.is_inference() or torch.is_inference_mode_enabled()
 
     def stream_key(self, x: Any) -> int:
-        return _current_stream(x.get_device()) if x.is_cuda else 0
+        return current_stream(x.get_device()) if x.is_cuda else 0
 
     def start_result(self, x: Any) -> tuple[Any, int, int, int]:
         result = torch.empty_like(x)

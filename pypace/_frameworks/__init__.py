@@ -1,72 +1,77 @@
-"""Sends a call to the code that suits x: a framework's operators, or else an eager launch."""
+"""Sends a call along the route that suits x: a framework's own, or else an eager launch."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pypace._arrays import library_of, stream_of
-from pypace._runtime import launch
-from pypace._runtime.sources import Planned, Source
+from pypace._ops import DEFAULTS, EVALUATE, Operation, Options, launch
+from pypace._runtime.sources import Source
 
 
-class Operators(Protocol):
-    """The functions of `launch` that each framework's module offers in its own way."""
+class Route(Protocol):
+    """The functions of `launch`, which each framework's module offers in its own way."""
 
-    def evaluate(self, source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any: ...
+    def run(
+        self,
+        operation: Operation,
+        tables: Sequence[Source],
+        arrays: Sequence[Any],
+        options: Options,
+        out: Any = None,
+    ) -> Any: ...
 
     def transpose(self, coeffs: Any, degree: int | None, from_aos: bool) -> Any: ...
 
-    def softmax(self, exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any: ...
-
-    def normalize(
-        self, rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool
-    ) -> Any: ...
-
 
 # The framework's module, its array type there, and our module for it.
-_FRAMEWORKS: tuple[tuple[str, str, str], ...] = (
-    ("jax", "Array", "jax"),
-    ("jax.core", "Tracer", "jax"),
+_ROUTES: tuple[tuple[str, str, str], ...] = (
+    ("jax", "Array", "jax.route"),
+    ("jax.core", "Tracer", "jax.route"),
     ("dask.array", "Array", "dask"),
+    *(("pandas", name, "labelled") for name in ("Series", "DataFrame", "Index")),
+    *(("dask.dataframe", name, "labelled") for name in ("Series", "DataFrame")),
+    *(("xarray", name, "labelled") for name in ("DataArray", "Dataset", "Variable")),
 )
 
 
 def __getattr__(name: str) -> Any:
-    if name != "torch":
+    """torch.compile traces `route_for`. It cannot follow importlib, but it reads attributes."""
+    if name != "torch_route":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+    return globals().setdefault(name, importlib.import_module(f"{__name__}.torch.route"))
 
 
 _package = sys.modules[__name__]
 
 
 @functools.lru_cache(maxsize=64)
-def _operators_of(kind: type) -> Operators:
-    for module, array_type, ours in _FRAMEWORKS:
+def _route_of(kind: type) -> Route:
+    for module, array_type, ours in _ROUTES:
         if issubclass(kind, getattr(sys.modules.get(module), array_type, ())):
             return importlib.import_module(f"{__name__}.{ours}")
     return launch
 
 
-def operators_for(x: Any, *others: Any) -> Operators:
+def route_for(x: Any, *others: Any) -> Route:
     """x decides, unless JAX is tracing one of the call's other arrays: only JAX can read those."""
-    # torch.compile traces this. It cannot follow importlib, but it does read a module's attribute.
     if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _package.torch  # type: ignore[no-any-return]
+        return _package.torch_route  # type: ignore[no-any-return]
     if tracer := getattr(sys.modules.get("jax.core"), "Tracer", None):
         for other in others:
             if other is not None and isinstance(other, tracer):
                 x = other
-    return _operators_of(x.__class__)
+    return _route_of(x.__class__)
 
 
-def call(source: Source, x: Any, gate: Any, out: Any, stream: Any, linear_scan: bool) -> Any:
+def evaluate(source: Source, x: Any, gate: Any, out: Any, stream: Any) -> Any:
     """Evaluates on x's current stream, which `stream` becomes meanwhile if it is given."""
-    operators = operators_for(x, gate, *source.arrays)
+    run = route_for(x, gate, *source.arrays).run
     if stream is None:
-        return operators.evaluate(source, x, gate, out, linear_scan)
+        return run(EVALUATE, (source,), (x, gate), DEFAULTS, out)
     with library_of(x).use_stream(stream_of(stream), x):
-        return operators.evaluate(source, x, gate, out, linear_scan)
+        return run(EVALUATE, (source,), (x, gate), DEFAULTS, out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array
@@ -12,91 +12,84 @@ import numpy as np
 from dask.base import tokenize
 
 from pypace._arrays.numpy import named_dtype
-from pypace._frameworks import operators_for
-from pypace._runtime.site import host_values
-from pypace._runtime.sources import Arrays, Planned, Source
-from pypace._spec.shapes import matrix_shape, row_axis
+from pypace._frameworks import route_for
+from pypace._ops import Operation, Options
+from pypace._ops.operation import VECTORS, require_fits
+from pypace._runtime.frame import host_values
+from pypace._runtime.sources import Source, with_numbers
+from pypace._spec.shapes import TABLE_ARRAYS, matrix_shape, row_axis
 
-_da: Any = dask.array  # its functions have no annotations
+_da: Any = dask.array  # Its functions have no annotations.
 
 
 def _snapshot(value: Any, name: str) -> Any:
     """A NumPy copy, since the blocks are computed later and perhaps elsewhere."""
+    if value is None:
+        return None
     values, dtype = host_values(value, name)
     return values.astype(named_dtype(dtype))
 
 
+def _chunked_like(x: Any, array: Any, name: str) -> Any:
+    """Chunks of unknown size are taken to match x's, which each block then checks."""
+    array = _da.asarray(array)
+    if not np.array_equal(array.shape, x.shape, equal_nan=True):
+        raise ValueError(f"{name} has shape {array.shape}; expected x's, {x.shape}")
+    known = {axis: chunks for axis, chunks in enumerate(x.chunks) if not math.isnan(x.shape[axis])}
+    array = array.rechunk(known)
+    if array.numblocks != x.numblocks:
+        raise ValueError(
+            f"{name} has {array.numblocks} chunks and x {x.numblocks}, of unknown sizes: call "
+            "compute_chunk_sizes() on both"
+        )
+    return array
+
+
+def _run_block(
+    operation: Operation, tables: Any, vectors: dict[str, Any], options: Options, *blocks: Any
+) -> Any:
+    """`blocks` are the first inputs, which are like x. In the trial their rows are empty."""
+    x = blocks[0]
+    given = dict(zip(operation.inputs, blocks, strict=False))
+    given |= {name: vector[: x.shape[-1]] for name, vector in vectors.items()}
+    return route_for(x).run(operation, tables, list(map(given.get, operation.inputs)), options)
+
+
 def pypace_block(holder: Any, *blocks: Any) -> Any:
-    """Dask names the tasks after it."""
+    """One task. Dask names the tasks after this function."""
     return holder.item()(*blocks)
 
 
-def _map_blocks(function: Callable[..., Any], *arrays: Any) -> Any:
-    """A trial on empty blocks gives the result's type, and raises most errors now."""
-    meta = function(*(array._meta for array in arrays))
-    # In a 0-d array, a table is sent to a worker and prepared there once, not for each block.
-    name = f"pypace-table-{tokenize(function)}"
-    holder = _da.from_array(np.array(function, object), chunks=(), name=name)
-    return _da.map_blocks(pypace_block, holder, *arrays, meta=meta)
-
-
-def _chunked_like(x: Any, gate: Any) -> Any:
-    """Chunks of unknown size are taken to match x's, which each block then checks."""
-    gate = _da.asarray(gate)
-    if not np.array_equal(gate.shape, x.shape, equal_nan=True):
-        raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
-    known = {axis: chunks for axis, chunks in enumerate(x.chunks) if not math.isnan(x.shape[axis])}
-    gate = gate.rechunk(known)
-    if gate.numblocks != x.numblocks:
-        raise ValueError(
-            f"gate has {gate.numblocks} chunks and x {x.numblocks}, of unknown sizes: call "
-            "compute_chunk_sizes() on both"
-        )
-    return gate
-
-
-def _evaluate_block(source: Source, linear_scan: bool, x: Any, gate: Any = None) -> Any:
-    return operators_for(x).evaluate(source, x, gate, None, linear_scan)
-
-
-def _softmax_block(exp: Planned, reciprocal: Planned, axis: int, x: Any) -> Any:
-    return operators_for(x).softmax(exp, reciprocal, x, axis)
-
-
-def _normalize_block(rsqrt: Planned, vectors: Any, eps: float, centred: bool, x: Any) -> Any:
-    weight, bias = (None if v is None else v[: x.shape[-1]] for v in vectors)  # empty in the trial
-    return operators_for(x).normalize(rsqrt, x, weight, bias, eps, centred)
-
-
-def evaluate(source: Source, x: Any, gate: Any, out: Any, linear_scan: bool) -> Any:
+def run(
+    operation: Operation,
+    tables: Sequence[Source],
+    arrays: Sequence[Any],
+    options: Options,
+    out: Any = None,
+) -> Any:
     if out is not None:
         raise ValueError(
             "out= cannot be used with a Dask array: pass the result to dask.array.store"
         )
-    if isinstance(source, Arrays):
-        table = _snapshot(source.coeffs, "coeffs"), _snapshot(source.points, "partition_points")
-        source = Arrays(*table, source.aos)
-    arrays = [x] if gate is None else [x, _chunked_like(x, gate)]
-    return _map_blocks(functools.partial(_evaluate_block, source, linear_scan), *arrays)
+    x = arrays[0]
+    if operation.on_rows:
+        x = x.rechunk({row_axis(options.axis, x.ndim): -1})
+    given = [(n, a) for n, a in zip(operation.inputs, arrays, strict=True) if a is not None][1:]
+    vectors = {name: _snapshot(array, name) for name, array in given if name in VECTORS}
+    chunked = [x, *(_chunked_like(x, array, name) for name, array in given if name not in VECTORS)]
+    for name, vector in vectors.items():
+        require_fits(vector, name, x)
+    tables = with_numbers(tables, list(map(_snapshot, tables[0].arrays, TABLE_ARRAYS)))
+    function = functools.partial(_run_block, operation, tables, vectors, options)
+    # A trial on empty blocks gives the result's type, and raises most errors now.
+    meta = function(*(array._meta for array in chunked))
+    # In a 0-d array, a table is sent to a worker and prepared there once, not for each block.
+    name = f"pypace-table-{tokenize(function)}"
+    holder = _da.from_array(np.array(function, object), chunks=(), name=name)
+    return _da.map_blocks(pypace_block, holder, *chunked, meta=meta)
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
     block = np.ones_like(coeffs._meta, shape=(1, 1))
-    dtype = operators_for(block).transpose(block, 0, from_aos).dtype
+    dtype = route_for(block).transpose(block, 0, from_aos).dtype
     return coeffs.astype(dtype).reshape(matrix_shape(coeffs.shape, degree, from_aos)).T
-
-
-def softmax(exp: Planned, reciprocal: Planned, x: Any, axis: int) -> Any:
-    x = x.rechunk({row_axis(axis, x.ndim): -1})
-    return _map_blocks(functools.partial(_softmax_block, exp, reciprocal, axis), x)
-
-
-def normalize(rsqrt: Planned, x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> Any:
-    x = x.rechunk({row_axis(-1, x.ndim): -1})
-    vectors = []
-    for name, value in (("weight", weight), ("bias", bias)):
-        vector = None if value is None else _snapshot(value, name)
-        if vector is not None and vector.shape != x.shape[-1:]:
-            raise ValueError(f"{name} has shape {vector.shape}; expected {x.shape[-1:]}")
-        vectors.append(vector)
-    return _map_blocks(functools.partial(_normalize_block, rsqrt, vectors, eps, centred), x)

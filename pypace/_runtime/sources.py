@@ -3,159 +3,108 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pypace._arrays import Library, View, library_of
+from pypace._arrays import Library, View
 from pypace._arrays.numpy import as_bits
 from pypace._binding import check, lib
-from pypace._runtime.site import Site
-from pypace._spec.description import Description
-from pypace._spec.dtypes import CODES, SIZES, arithmetic_dtype
-from pypace._spec.modes import Modes
-from pypace._spec.shapes import pieces_and_degree
+from pypace._runtime.frame import Frame
+from pypace._runtime.memory import Use
+from pypace._spec.description import Description, from_text
+from pypace._spec.dtypes import SIZES, arithmetic_dtype
+from pypace._spec.shapes import TABLE_ARRAYS
 
 if TYPE_CHECKING:
-    from pypace._runtime.recordings import Recording
-
-_PLAIN_MODES = Modes()
+    from pypace._runtime.cache import CachedCall
 
 
 class Source(abc.ABC):
-    __slots__ = ()
+    """A table as a call takes it."""
 
-    # Calls that can be made again. Only addresses and shapes are remembered, never values.
+    calls: dict[Hashable, CachedCall]
+    """The cached calls whose first table this is."""
 
-    repeats: dict[Hashable, tuple[Any, int, Any]]
-    """By `repeat_key`: the `pace_table*`, dtype code and `pace_context*` for a small, plain x."""
+    dtype: str
+    """Of the coefficients. A table in the caller's arrays has it only once it is bound."""
 
-    recordings: dict[Hashable, Recording]
-    """By `recording_key`: any other call."""
+    arrays: Sequence[Any] = ()
+    """The caller's coefficients, points and origins, if each call reads them afresh."""
 
-    arrays: tuple[Any, ...] = ()
-    """The caller's arrays that each call reads."""
-
-    @abc.abstractmethod
-    def bind(self, site: Site, dtype: str) -> Any:
-        """A new `pace_table*` that is valid at `site` for x of this dtype."""
+    settings: str
+    """Its `Description` as text, if its numbers are an operator's operands."""
 
     @abc.abstractmethod
-    def table_key(self, library: Library) -> Hashable | None:
-        """Equal for tables that `bind` treats alike; None if that is unknown."""
+    def bind(self, frame: Frame, dtype: str) -> Any:
+        """A new `pace_table*` that is valid in this frame for x of this dtype."""
 
-    def repeat_key(self, library: Library, x: Any) -> Hashable | None:
-        """Equal for calls that differ only in x's memory; None if that is unknown."""
-        call, table = library.call_key(x), self.table_key(library)
+    @abc.abstractmethod
+    def key(self, library: Library) -> Hashable | None:
+        """A key that is equal for tables that `bind` treats alike, or None."""
+
+    def contiguous_key(self, library: Library, x: Any) -> Hashable | None:
+        """A key for evaluating a contiguous x with no gate, which is quicker than `call_key`."""
+        call, table = library.contiguous_key(x), self.key(library)
         return None if call is None or table is None else (call, table, x.shape)
-
-    def may_repeat(self, site: Site) -> bool:
-        """Whether what `bind` gave outlives `site`."""
-        return True
-
-    def release(self, site: Site) -> None:  # noqa: B027
-        """Called once the work is queued."""
-
-
-class Planned(Source):
-    """A table that has been prepared, so that its form is known without reading an array."""
-
-    __slots__ = ("description",)
-    description: Description
-
-
-class PlanArray(Planned):
-    """A plan that a framework holds as a uint8 array on x's device."""
-
-    __slots__ = ("plan",)
-
-    repeats, recordings = {}, {}  # for all instances, as each lasts one call
-
-    def __init__(self, plan: Any, description: Description) -> None:
-        self.plan, self.description = plan, description
-
-    def table_key(self, library: Library) -> Hashable | None:
-        plan = library.array_key(self.plan)
-        return None if plan is None else (plan, self.description)
-
-    def bind(self, site: Site, dtype: str) -> Any:
-        view = library_of(self.plan).view(self.plan, "the plan")
-        expected = (self.description.plan_bytes(dtype),), (1,), "uint8", site.device
-        if (view.shape, view.strides, view.dtype, view.device) != expected:
-            raise ValueError(f"the plan was not prepared for this table, {dtype} and x's device")
-        return self.description.new_struct(plan=view.pointer, plan_dtype=CODES[dtype])
 
 
 class Arrays(Source):
-    """A table in the caller's arrays, read afresh on every call."""
+    """A table in the caller's arrays, whose shapes and dtypes complete its `settings`."""
 
-    repeats, recordings = {}, {}  # for all instances, as each lasts one call
+    calls = {}  # noqa: RUF012  All instances share it, as each lasts for one call.
 
-    def __init__(
-        self,
-        coeffs: Any,
-        points: Any,
-        aos: bool = True,
-        origins: Any = None,
-        modes: Modes | None = None,
-    ) -> None:
-        self.coeffs, self.points, self.aos = coeffs, points, aos
-        self.origins, self.modes = origins, _PLAIN_MODES if modes is None else modes
-        self.arrays = coeffs, points
-        self.uploaded = self.borrowed = False
+    def __init__(self, arrays: Sequence[Any], settings: str) -> None:
+        self.arrays, self.settings = arrays, settings
 
-    def table_key(self, library: Library) -> Hashable | None:
-        coeffs, points = library.array_key(self.coeffs), library.array_key(self.points)
-        origins = () if self.origins is None else library.array_key(self.origins)
-        if coeffs is None or points is None or origins is None:
-            return None
-        return coeffs, points, origins, self.aos, self.modes
+    def key(self, library: Library) -> Hashable | None:
+        coeffs, points, origins = self.arrays
+        key = (
+            library.array_key(coeffs),
+            library.array_key(points),
+            () if origins is None else library.array_key(origins),
+            self.settings,
+        )
+        return None if None in key else key
 
-    def may_repeat(self, site: Site) -> bool:
-        return self.borrowed
-
-    def bind(self, site: Site, dtype: str) -> Any:
-        given = {"coeffs": self.coeffs, "partition_points": self.points, "origins": self.origins}
+    def bind(self, frame: Frame, dtype: str) -> Any:
         views = {
-            name: site.read(array, name, host_allowed=True)
-            for name, array in given.items()
+            name: frame.read(array, name, host_allowed=True)
+            for name, array in zip(TABLE_ARRAYS, self.arrays, strict=True)
             if array is not None or name != "origins"
         }
-        coeffs = views["coeffs"]
-        sizes = pieces_and_degree(coeffs.shape, views["partition_points"].shape, self.aos)
-        description = Description(*sizes, coeffs.dtype, self.modes)
-        on_host = {name: view for name, view in views.items() if view.device != site.device}
-        if "partition_points" in on_host:
-            check(lib.pace_check_table(self._struct(description, views)))
-        if on_host:
-            views.update(_upload(site, on_host))
-            self.uploaded = True
-        self.borrowed = all(view.owner is given[name] for name, view in views.items())
-        return self._struct(description, views)
-
-    def _struct(self, description: Description, views: dict[str, View]) -> Any:
         coeffs, points = views["coeffs"], views["partition_points"]
-        strides = coeffs.strides
-        if len(strides) == 1:
-            strides = (
-                strides[0] * (description.degree + 1 if self.aos else description.pieces),
-                strides[0],
-            )
-        return description.new_struct(
-            layout=lib.PACE_STRIDED,
-            coeffs=coeffs.pointer,
-            piece_stride=strides[0 if self.aos else 1],
-            power_stride=strides[1 if self.aos else 0],
-            points=points.pointer,
-            points_dtype=CODES[points.dtype],
-            point_stride=points.strides[0],
-            origins=_origins_pointer(views["origins"], description) if "origins" in views else 0,
-        )
+        description = from_text(self.settings).of_arrays(coeffs, points)
+        self.dtype = description.dtype
+        frame.context.flags |= description.linear_scan * lib.PACE_LINEAR_SCAN
+        on_host = {name: view for name, view in views.items() if view.device != frame.device}
+        if "partition_points" in on_host:
+            check(lib.pace_check_table(_struct(description, views)))
+        if on_host:
+            views.update(_upload(frame, on_host))
+        return _struct(description, views)
 
-    def release(self, site: Site) -> None:
-        if self.uploaded and site.library.is_foreign:
-            check(lib.pace_synchronize(site.context, 0))
+
+def with_numbers(tables: Sequence[Source], arrays: Sequence[Any]) -> Sequence[Source]:
+    """A call's tables with these arrays in place of the caller's. Plans have none, and stay."""
+    return (Arrays(arrays, tables[0].settings),) if arrays else tables
+
+
+def _struct(description: Description, views: dict[str, View]) -> Any:
+    coeffs, points, soa = views["coeffs"], views["partition_points"], description.soa
+    strides = coeffs.strides
+    if len(strides) == 1:
+        strides = strides[0] * (description.pieces if soa else description.degree + 1), strides[0]
+    return description.new_struct(
+        layout=lib.PACE_STRIDED,
+        coeffs=coeffs.pointer,
+        piece_stride=strides[soa],
+        power_stride=strides[not soa],
+        points=points.pointer,
+        point_stride=points.strides[0],
+        origins=_origins_pointer(views["origins"], description) if "origins" in views else 0,
+    )
 
 
 def _origins_pointer(origins: View, description: Description) -> int:
@@ -169,13 +118,15 @@ def _origins_pointer(origins: View, description: Description) -> int:
     return origins.pointer
 
 
-def _upload(site: Site, views: dict[str, View]) -> dict[str, View]:
+def _upload(frame: Frame, views: dict[str, View]) -> dict[str, View]:
     """Host arrays on x's GPU, through one copy."""
     # The widest elements go first, which keeps all of them aligned.
     names = sorted(views, key=lambda name: -SIZES[views[name].dtype])
     arrays = [np.ascontiguousarray(as_bits(views[name])) for name in names]
     data = np.concatenate([array.reshape(-1).view(np.uint8) for array in arrays])
-    copy = site.upload(data, "make a pypace.Table and call it once before the capture")
+    copy = frame.upload(data, "make a pypace.Table and call it once before the capture")
+    if frame.library.is_foreign:
+        frame.uses.append(Use(copy, frame.context))
     uploaded, pointer = {}, copy.pointer
     for name, array in zip(names, arrays, strict=True):
         uploaded[name] = views[name]._replace(pointer=pointer, strides=array.strides, owner=copy)

@@ -7,8 +7,9 @@ import functools
 from typing import Any, NamedTuple
 
 from pypace._binding import VERSION, check, ffi, lib
-from pypace._spec.dtypes import CODES
+from pypace._spec.dtypes import CODES, require_supported
 from pypace._spec.modes import Modes, require_readable
+from pypace._spec.shapes import pieces_and_degree
 
 
 class Description(NamedTuple):
@@ -30,6 +31,14 @@ class Description(NamedTuple):
     """Whether pieces are found by the baseline's plain scan."""
     traced: bool = False
     """Whether a compiled graph makes the call. Bad points then give NaN, not an error."""
+
+    def of_arrays(self, coeffs: Any, points: Any) -> Description:
+        """With the checked sizes and dtypes of arrays that have a `shape` and a `dtype` name."""
+        require_supported(coeffs.dtype, "coeffs")
+        require_supported(points.dtype, "partition_points")
+        pieces, degree = pieces_and_degree(coeffs.shape, points.shape, not self.soa)
+        sizes = self._replace(pieces=pieces, degree=degree)
+        return sizes._replace(dtype=coeffs.dtype, points_dtype=points.dtype)
 
     def new_struct(self, **members: int) -> Any:
         """A `pace_table*` that fits this description, with whatever other members are given."""

@@ -9,6 +9,8 @@ from numpy.exceptions import AxisError
 
 from pypace._binding import lib
 
+TABLE_ARRAYS = ("coeffs", "partition_points", "origins")
+
 MAX_PIECES: int = lib.PACE_MAX_PIECES
 MAX_DEGREE: int = lib.PACE_MAX_DEGREE
 MAX_COEFFS: int = lib.PACE_MAX_COEFFS

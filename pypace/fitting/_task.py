@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pypace._runtime.site import host_values
+from pypace._runtime.frame import host_values
 from pypace._spec.arguments import require_choice
 from pypace._spec.floats import Format
 from pypace._spec.modes import OUTSIDE

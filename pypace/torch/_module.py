@@ -2,72 +2,39 @@
 
 from __future__ import annotations
 
-import struct
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from pypace._arrays.torch import dtype_name
-from pypace._frameworks.torch import eager, elementwise, evaluate_operands
-from pypace._frameworks.torch.operands import Operands, describe_modes, unwatched
-from pypace._frameworks.torch.operator import have_memory, is_watched
-from pypace._frameworks.torch.sharded import whole
+from pypace._frameworks.torch import elementwise
+from pypace._frameworks.torch._private import have_memory, is_watched, unwatched, unwrapped
+from pypace._frameworks.torch.route import run
+from pypace._frameworks.torch.sharded import replicated_like, whole
+from pypace._ops import DEFAULTS, EVALUATE
 from pypace._runtime.sources import Arrays
-from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.definition import Definition, is_exact_in
-from pypace._spec.dtypes import CODES, arithmetic_dtype, round_to
-from pypace._spec.modes import OUTSIDE, REDUCTIONS, Modes
+from pypace._spec.description import Description, from_text
+from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.shapes import TABLE_ARRAYS
 from pypace._table import Table
-
-# A state_dict holds only tensors, so the modes go as integers: these codes, then the two floats.
-_CODE_BOOKS: tuple[dict[Any, int], ...] = (
-    CODES,
-    *({v: k for k, v in enumerate(book)} for book in (OUTSIDE, REDUCTIONS, ARITHMETICS.values())),
-)
-_NUMBERS = ("coeffs", "partition_points", "origins")
-_functorch: Any = torch._C._functorch
+from pypace.torch import _state
+from pypace.torch._frozen import FrozenPlans
 
 
-def _encode(dtype: str, modes: Modes) -> torch.Tensor:
-    codes = [book[name] for book, name in zip(_CODE_BOOKS, (dtype, *modes), strict=False)]
-    return torch.tensor([*codes, *struct.unpack("2q", struct.pack("2d", *modes[3:5]))])
+def _settings_of(description: Description) -> str:
+    """The operator's settings. They are equal for modules that treat equal numbers alike."""
+    dtype = description.dtype if description.modes.arithmetic.is_hardware else Description().dtype
+    return Description(dtype=dtype, modes=description.modes).to_text()
 
 
-def _decode(encoded: torch.Tensor) -> tuple[str, Modes]:
-    *codes, eps, eps_const = encoded.tolist()
-    dtype, *names = (
-        {code: name for name, code in book.items()}[code]
-        for book, code in zip(_CODE_BOOKS, codes, strict=True)
-    )
-    return dtype, Modes(*names, *struct.unpack("2d", struct.pack("2q", eps, eps_const)))
-
-
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    return np.array(whole(tensor).detach().cpu().double().numpy())
-
-
-def _describe(dtype: str, modes: Modes) -> str:
-    """The operators' settings. They are equal for modules that treat equal numbers alike."""
-    return describe_modes(modes) + (f" dtype={dtype}" if modes.arithmetic.is_hardware else "")
-
-
-def _least_dtype(dtype: str, modes: Modes) -> Any:
+def _least_dtype(description: Description) -> Any:
     """What the coefficients need. The hardware rounds them to its format in any case."""
-    return getattr(torch, dtype if modes.arithmetic.is_hardware else arithmetic_dtype(dtype))
-
-
-def _rounding(name: str, tensor: torch.Tensor, needed: torch.dtype) -> str | None:
-    """What is wrong with a tensor that has been cast to a dtype too narrow for it."""
-    if tensor.dtype == needed or tensor.dtype.itemsize > needed.itemsize:
-        return None
-    return (
-        f"{name} has been cast to {dtype_name(tensor.dtype)}, which rounds the table; expected "
-        f"{dtype_name(needed)} or wider"
-    )
+    return getattr(torch, description.modes.arithmetic.step_dtype(description.dtype))
 
 
 def _fx_call(module: PwPA, x: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
@@ -83,14 +50,15 @@ def _unversioned(tensor: Any) -> Any:
 class PwPA(torch.nn.Module):
     """A table as a module, such as an activation function.
 
-    It holds a copy of the table's numbers and reads them afresh on every call. `.half()` and
-    `.bfloat16()` leave them as they are, since rounding would spoil the function; x may have any
-    dtype. If something else rounds them, such as FSDP's mixed precision, a call raises
-    `ValueError`. The partition points are never trained.
+    It holds a copy of the table's numbers. `.half()` and `.bfloat16()` leave them as they are,
+    since rounding would spoil the function; x may have any dtype. If something else rounds them,
+    such as FSDP's mixed precision, a call raises `ValueError`. The partition points are never
+    trained.
 
     Args:
         table: A `pypace.Table`.
-        trainable: Whether `coeffs`, of shape (P, D+1), is a parameter rather than a buffer.
+        trainable: Whether `coeffs`, the (P, D+1) coefficients as a flat tensor, is a parameter
+            rather than a buffer.
 
     >>> relu = PwPA(Table([[0, 0], [1, 0]], [-9, 0, 9]))
     >>> relu(torch.tensor([-2.0, 3.0]))
@@ -101,6 +69,7 @@ class PwPA(torch.nn.Module):
     partition_points: torch.Tensor
     origins: torch.Tensor
     modes: torch.Tensor
+    _initial: Definition | None = None
     _points_dtype = torch.float64
     """The narrower of float32 and float64 that holds the points exactly."""
 
@@ -111,103 +80,105 @@ class PwPA(torch.nn.Module):
                 f"table is a {type(table).__name__}; expected a Table, such as pypace.fit('gelu')"
             )
         self.trainable = bool(trainable)
-        self._set_modes(table.dtype, table.definition.description.modes)
-        coeffs = torch.tensor(table.local_coeffs, dtype=self._storage_dtype)
-        if trainable:
-            self.coeffs = torch.nn.Parameter(coeffs)
-        else:
-            self.register_buffer("coeffs", coeffs)
-        points = torch.tensor(table.partition_points, dtype=torch.float64)
-        self.register_buffer("partition_points", points)
-        self.register_buffer("origins", torch.tensor(table.origins, dtype=self._storage_dtype))
-        self.register_buffer("modes", _encode(self._dtype, self._modes))
-        self._note_points(table.partition_points)
-        self._vouch_for(self.modes)
+        self._initial, self._frozen = table.definition, FrozenPlans()
+        self._adopt(table.definition.description, table.partition_points)
+        for name, tensor in _state.tensors_of(table.definition, self._storage_dtype).items():
+            if trainable and name == "coeffs":
+                self.coeffs = torch.nn.Parameter(tensor)
+            else:
+                self.register_buffer(name, tensor)
+        self._mark_as_checked(self.modes)
 
-    def _set_modes(self, dtype: str, modes: Modes) -> None:
-        self._dtype, self._modes, self._settings = dtype, modes, _describe(dtype, modes)
-        self._is_hardware = modes.arithmetic.is_hardware
+    def _adopt(self, description: Description, points: Any = None) -> None:
+        """Takes on a table's modes, as plain values that torch.compile and pickles can hold."""
+        self._dtype, self._settings = description.dtype, _settings_of(description)
+        self._is_hardware = description.modes.arithmetic.is_hardware
+        self._is_extended = description.modes.outside == "extend"
+        self._least_dtype = _least_dtype(description)
         # 16-bit coefficients give the same bits from float32, where small updates are not lost.
-        self._storage_dtype = getattr(torch, arithmetic_dtype(dtype))
+        self._storage_dtype = getattr(torch, arithmetic_dtype(description.dtype))
+        if points is not None:
+            finite = points[abs(points.astype(float)) < _state.FAR / 2]
+            is_narrow = is_exact_in(finite, "float32")
+            self._points_dtype = torch.float32 if is_narrow else torch.float64
 
-    def _note_points(self, points: np.ndarray[Any, Any]) -> None:
-        self._points_dtype = torch.float32 if is_exact_in(points, "float32") else torch.float64
+    @property
+    def _description(self) -> Description:
+        return from_text(self._settings)._replace(dtype=self._dtype)
 
-    def _vouch_for(self, modes: Any) -> None:
-        """Marks a tensor as standing for this module's modes, so that calls need not read it."""
+    def _mark_as_checked(self, modes: Any) -> None:
+        """Marks a tensor as holding this module's modes, so that calls need not read it."""
         modes.pace_settings = self._settings
 
-    def _is_vouched_for(self, modes: Any) -> bool:
+    def _is_checked(self, modes: Any) -> bool:
         return getattr(modes, "pace_settings", None) == self._settings
 
     def forward(self, x: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
         """The table at each element of x, times `gate` if that is given."""
         if isinstance(x, Proxy) or isinstance(gate, Proxy):
             return self._trace(x, gate, x if isinstance(x, Proxy) else gate)
-        coeffs, points, origins = self.coeffs, self.partition_points, self.origins
+        numbers = coeffs, points, origins = self.coeffs, self.partition_points, self.origins
         if isinstance(coeffs, Proxy):
             return self._trace(x, gate, coeffs)
-        # FSDP, DDP and functional_call replace tensors without `_apply` or `load_state_dict`.
-        wide = self._storage_dtype, torch.float64
-        if not (origins.dtype == coeffs.dtype in wide and points.dtype == torch.float64):
-            self._refuse_rounded(coeffs, points, origins)
-            origins = origins.to(coeffs.dtype)
-        if not (is_dynamo_compiling() or self._is_vouched_for(self._buffers["modes"])):
-            self._refuse_other_modes(self.modes)
-        coeffs, shifts = self._for_arithmetic(coeffs, origins)
-        if not is_watched():
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                coeffs, points, shifts = map(_unversioned, (coeffs, points, shifts))
-            y = eager.evaluate(Arrays(coeffs, points, True, shifts, self._modes), x, gate)
-            if y is not None:
-                return y  # type: ignore[no-any-return]
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
-        operands = Operands(coeffs, points, shifts, self._settings)
-        return evaluate_operands(x, gate, operands)  # type: ignore[no-any-return]
+        if not (is_dynamo_compiling() or self._is_checked(self.modes)):
+            self._refuse_other_modes(self.modes)
+        # FSDP, DDP and functional_call replace tensors without `_apply` or `load_state_dict`.
+        watched = is_watched()
+        if not self._is_in_storage_dtypes(coeffs, points, origins):
+            self._refuse_rounded(*numbers)
+            origins = origins.to(coeffs.dtype)
+        elif not watched and (plans := self._frozen.find(x, numbers, self._settings)):
+            return run(EVALUATE, (plans,), (x, gate), DEFAULTS)  # type: ignore[no-any-return]
+        operands = self._operands(coeffs, points, origins, x.dtype == torch.float64)
+        if not watched and torch.distributed.is_available() and torch.distributed.is_initialized():
+            operands = tuple(map(_unversioned, operands))
+        return run(EVALUATE, (Arrays(operands, self._settings),), (x, gate), DEFAULTS)  # type: ignore[no-any-return]
 
-    def _for_arithmetic(self, coeffs: Any, origins: Any) -> tuple[Any, Any]:
+    def _is_in_storage_dtypes(self, coeffs: Any, points: Any, origins: Any) -> bool:
+        wide = self._storage_dtype, torch.float64
+        return bool(origins.dtype == coeffs.dtype in wide and points.dtype == torch.float64)
+
+    def _operands(self, coeffs: Any, points: Any, origins: Any, is_wide_x: bool) -> tuple[Any, ...]:
+        """The numbers as libpace takes them."""
         if self._is_hardware:
-            return coeffs.to(getattr(torch, self._dtype)), None
-        return coeffs, origins
+            return coeffs.to(self._least_dtype), points.to(self._least_dtype), None
+        if is_wide_x and not self._is_extended:  # Only such an x can lie beyond a far point.
+            points = _state.with_infinities(points)
+        return coeffs, points, origins
 
     def _trace(self, x: Any, gate: Any, proxy: Any) -> Any:
         """Under `torch.fx.symbolic_trace`. The module stays whole, unless it is the root."""
         if proxy.tracer.root is self:
-            coeffs, shifts = self._for_arithmetic(self.coeffs, self.origins)
-            table = coeffs, self.partition_points, shifts, self._settings
-            return elementwise.evaluate.overload(x, gate, *table, 0)
+            operands = self._operands(self.coeffs, self.partition_points, self.origins, True)
+            return elementwise.evaluate.overload(x, gate, *operands, self._settings, 0)
         return proxy.tracer.create_proxy("call_function", _fx_call, (self, x, gate), {})
 
     def _refuse_rounded(self, *numbers: torch.Tensor) -> None:
-        least = _least_dtype(self._dtype, self._modes)
-        needs = least, self._points_dtype, least
-        for name, tensor, needed in zip(_NUMBERS, numbers, needs, strict=True):
-            if fault := _rounding(f"this PwPA's {name}", tensor, needed):
+        needs = self._least_dtype, self._points_dtype, self._least_dtype
+        for name, tensor, needed in zip(TABLE_ARRAYS, numbers, needs, strict=True):
+            if fault := _state.rounding_fault(f"this PwPA's {name}", tensor, needed):
                 raise ValueError(
                     f"{fault}. Under FSDP, wrap the PwPA on its own first, without mixed precision"
                 )
 
     def _refuse_other_modes(self, modes: torch.Tensor) -> None:
-        """For a tensor that has been put in place of `modes`. It is read once, if it can be."""
-        axis = 0  # of the codes, among the dimensions that `vmap` hides
-        while _functorch.is_functorch_wrapped_tensor(modes):
-            axis += 0 <= _functorch.maybe_get_bdim(modes) <= axis
-            modes = _functorch.get_unwrapped(modes)
-        if self._is_vouched_for(modes) or not have_memory([modes]):
+        """Checks a tensor that has been put in place of `modes`. It is read once, if it can be."""
+        modes, axis = unwrapped(modes)
+        if self._is_checked(modes) or not have_memory([modes]):
             return
         if modes.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         with unwatched():
             rows = modes.movedim(axis, -1).reshape(-1, modes.shape[axis]).cpu()
-            others = {_describe(*_decode(row)) for row in rows}
-        others.discard(_describe(self._dtype, self._modes))
+            others = {_settings_of(_state.decode_modes(row)) for row in rows} - {self._settings}
         if others:
             raise ValueError(
                 f"this PwPA has {self._settings or 'the default modes'}, but was given a state "
                 f"with {min(others) or 'the default modes'}: only load_state_dict can change them"
             )
-        self._vouch_for(modes)
+        self._mark_as_checked(modes)
 
     def to_table(self) -> Table:
         """The function as it is now, such as after training.
@@ -215,18 +186,37 @@ class PwPA(torch.nn.Module):
         >>> PwPA(Table([[2.0, 1.0]], [0, 1]), trainable=True).to_table().local_coeffs
         array([[2., 1.]])
         """
-        numbers = [getattr(self, name) for name in _NUMBERS]
+        numbers = [getattr(self, name) for name in TABLE_ARRAYS]
         self._refuse_rounded(*numbers)
-        coeffs, points, origins = map(_to_numpy, numbers)
-        dtype = self._dtype
-        if not self._is_hardware and not np.array_equal(round_to(coeffs, dtype), coeffs):
-            dtype = "float64" if self.coeffs.dtype == torch.float64 else "float32"
-        definition = Definition(round_to(coeffs, dtype), points, origins, dtype, self._modes)
-        return Table.from_definition(definition)
+        description = self._description
+        if not (self._is_hardware or is_exact_in(_state.to_numpy(numbers[0]), self._dtype)):
+            description = description._replace(dtype=arithmetic_dtype(dtype_name(numbers[0].dtype)))
+        return Table.from_definition(_state.definition_of(numbers, description))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Goes back to the table that the module was made from."""
+        if self._initial is not None:
+            self._adopt(self._initial.description, self._initial.points)
+            with torch.device(self.origins.device):
+                initial = _state.tensors_of(self._initial, self.origins.dtype)
+            for name, values in initial.items():
+                tensor = getattr(self, name)
+                tensor.copy_(replicated_like(values, tensor))
+            self._mark_as_checked(self.modes)
 
     def extra_repr(self) -> str:
-        pieces, terms = self.coeffs.shape
-        return f"pieces={pieces}, degree={terms - 1}, trainable={self.trainable}"
+        pieces = len(self.origins)
+        degree = self.coeffs.numel() // pieces - 1
+        return f"pieces={pieces}, degree={degree}, trainable={self.trainable}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        modes = state.pop("_modes", None)  # Only version 0.2.0 pickled them.
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._frozen = FrozenPlans()
+        if modes is not None:
+            self._adopt(Description(dtype=self._dtype, modes=modes))
+            self.modes = _state.encode_modes(self._description).to(self.modes.device)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Every move and cast goes through here. Only `.double()` may change a dtype."""
@@ -240,40 +230,52 @@ class PwPA(torch.nn.Module):
             widened = converted.dtype == torch.float64
             return tensor.to(converted.device, torch.float64 if widened else self._storage_dtype)
 
-        vouched = self._is_vouched_for(self.modes)
+        was_checked, was_meta = self._is_checked(self.modes), self.modes.is_meta
         super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
-        if vouched:
-            self._vouch_for(self.modes)
+        if was_meta and not self.modes.is_meta:
+            self.reset_parameters()
+        elif was_checked:
+            self._mark_as_checked(self.modes)
+        self._plan_now()
         return self
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """Encodes the modes afresh: a moving average of the buffers truncates their codes."""
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        if not keep_vars and self._is_vouched_for(self.modes) and have_memory([self.modes]):
-            with unwatched():
-                modes = _encode(self._dtype, self._modes)
-                state[prefix + "modes"] = modes.to(self.modes.device, non_blocking=True)
+    def _plan_now(self) -> None:
+        """Reads new tensors at once, so that the next call need not wait for a GPU to do it."""
+        self._frozen, numbers = FrozenPlans(), [getattr(self, name) for name in TABLE_ARRAYS]
+        if self._is_in_storage_dtypes(*numbers) and not is_watched():
+            with contextlib.suppress(ValueError):  # `to_empty` leaves arbitrary numbers.
+                self._frozen.find(self.origins, numbers, self._settings)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """Takes on the saved table's modes and precision too, so that it is the same function."""
         saved = {
             name: tensor
-            for name in (*_NUMBERS, "modes")
+            for name in (*TABLE_ARRAYS, "modes")
             if isinstance(tensor := state.get(prefix + name), torch.Tensor) and not tensor.is_meta
         }
-        if all(tensor.shape == getattr(self, name).shape for name, tensor in saved.items()):
-            dtype, modes = self._dtype, self._modes
-            if "modes" in saved:
-                dtype, modes = _decode(whole(saved.pop("modes")))
-            for name, tensor in saved.items():
-                if fault := _rounding(prefix + name, tensor, _least_dtype(dtype, modes)):
-                    errors: list[str] = args[-1]
-                    errors.append(fault)
-                    return
-            self._set_modes(dtype, modes)
-            if "partition_points" in saved:
-                self._note_points(_to_numpy(saved["partition_points"]))
+        errors, modes = args[-1], saved.pop("modes", None)
+        # With other sizes, PyTorch's own check says so, and nothing may have been changed.
+        if all(tensor.numel() == getattr(self, name).numel() for name, tensor in saved.items()):
+            try:
+                description = (
+                    self._description if modes is None else _state.decode_modes(whole(modes))
+                )
+                for name, tensor in saved.items():
+                    if fault := _state.rounding_fault(name, tensor, _least_dtype(description)):
+                        raise ValueError(fault)
+            except ValueError as error:
+                errors.append(f"{prefix}{error}")
+                return
+            points = saved.get("partition_points")
+            self._adopt(description, None if points is None else _state.to_numpy(points))
             if self._storage_dtype == torch.float64:
                 self.double()
+            if points is not None:
+                state[prefix + "partition_points"] = points.double().clamp(-_state.FAR, _state.FAR)
+            if "coeffs" in saved and saved["coeffs"].shape != self.coeffs.shape:
+                state[prefix + "coeffs"] = saved["coeffs"].reshape(self.coeffs.shape)
+        if modes is not None:
+            state[prefix + "modes"] = _state.encode_modes(self._description).to(modes.device)
         super()._load_from_state_dict(state, prefix, *args)
-        self._vouch_for(self.modes)
+        self._mark_as_checked(self.modes)
+        self._plan_now()

@@ -22,6 +22,7 @@ WORKSPACE_BYTES = 1024
 class _Current(threading.local):
     def __init__(self):
         self.device, self.streams, self.entered = 0, {}, [Stream.null]
+        self.graph = None  # A list while this thread captures; it collects the uses.
 
 
 _handles = itertools.count(16, 16)
@@ -94,11 +95,6 @@ class Stream:
 
     def is_capturing(self):
         return False
-
-    def record(self):
-        event = SimpleNamespace(done=False)
-        gpus[current.device].queues[self.ptr].append(lambda: setattr(event, "done", True))
-        return event
 
 
 Stream.null = Stream(0)
@@ -184,7 +180,7 @@ class Libpace:
         arrays = [_copy("pace_array", array) for array in (x, gate, out)]
         return self._launch(evaluate, table, arrays, context, [a.data for a in arrays if a])
 
-    def pace_workspace_bytes(self, table, operation, dtype, count, context, size):
+    def pace_row_workspace_bytes(self, table, operation, dtype, count, width, context, size):
         size[0] = WORKSPACE_BYTES if count >= 2**17 and not table.plan else 0
 
     def pace_upload(self, destination, source, size, context):
@@ -193,8 +189,21 @@ class Libpace:
             context, [destination], lambda: ctypes.memmove(destination, staged, size)
         )
 
-    def pace_is_capturing(self, context, capturing):
-        capturing[0] = 0
+    def pace_note_use(self, context, use, record):
+        """The event is a count of the records that the GPU has yet to reach, plus one."""
+
+        def reach():
+            use.event -= 1
+
+        if (graph := current.graph) is not None:
+            use.graphs += 1
+            graph.append(use)
+        elif record:
+            use.event = (use.event or 1) + 1
+            gpus[context.device].queues[context.stream].append(reach)
+
+    def pace_is_finished(self, context, use, finished):
+        finished[0] = use.event <= 1 and not use.graphs
 
     def pace_synchronize(self, context, whole_device):
         gpus[context.device].device_waits += whole_device

@@ -112,25 +112,44 @@ def a_stream_chosen_with_use_stays_current():
         assert get_current_stream() is chosen
 
 
-def dropped_tables_leak_nothing_and_seldom_stop_the_device():
+def dropped_tables_leak_nothing_and_never_stop_the_device():
     x, stream = ones(), Stream()
-    large = np.ones((2**14, 16), "float32"), np.arange(2**14 + 1.0)
-    for _ in range(100):
-        table = pypace.Table(*large)
-        table(x)
-        table(x, stream=stream.ptr)
-    assert sum(block.size for block in gpus[0].blocks) < 2**25 + 2**23
-    assert gpus[0].device_waits < 5
-
-
-def tiny_dropped_tables_do_not_pile_up():
-    x, stream = ones(), Stream()
-    pypace._runtime.plans._MOST_RETIRED_BYTES = 2**16
     for value in range(200):
         table = pypace.Table(*constant(value))
         table(x)
-        table(x, stream=stream.ptr)
-    assert len(gpus[0].blocks) < 25
+        assert (table(x, stream=stream.ptr).get() == value).all()
+    assert len(gpus[0].blocks) < 10
+    assert gpus[0].device_waits == 0
+
+
+def a_graph_keeps_its_table_until_it_is_gone():
+    def blocks_taken_by(value):
+        table, blocks = pypace.Table(*constant(value)), len(gpus[0].blocks)
+        table(x, out=x)
+        return table, len(gpus[0].blocks) - blocks
+
+    with Stream():
+        x = ones()
+        table = blocks_taken_by(1)[0]
+        current.graph = graph = []
+        table(x, out=x)
+        current.graph = None
+        del table
+        _successor, new_blocks = blocks_taken_by(2)
+        assert new_blocks == 1
+        for use in graph:
+            use.graphs -= 1
+        assert blocks_taken_by(3)[1] == 0
+
+
+def a_producer_of_unknown_stream_finds_its_result_ready():
+    result = ones()
+    x, out = (Handmade(array, (8,), device=CUDA) for array in (ones(), result))
+    table = [asarray(part) for part in constant(7)]
+    pypace.pwpa(x, *table, out=out, stream=0)
+    assert (result.values == 1).all(), "the host waited"
+    pypace.pwpa(x, *table, out=out)
+    assert (result.values == 7).all()
 
 
 def out_of_memory_at_every_allocation():

@@ -1,6 +1,5 @@
 """Arrays whose memory does not mean what it seems to."""
 
-import contextlib
 import itertools
 from fractions import Fraction
 
@@ -24,22 +23,17 @@ def test_importing_loads_no_framework_and_no_scipy():
 
 
 @main_ways
-def test_a_mask_is_kept_or_refused(way):
-    x = np.ma.array([1.0, 2.0], mask=[False, True])
-    try:
-        outcome = evaluator(way, NUMPY, *LINE)(x).tolist()
-    except (TypeError, ValueError) as error:
-        outcome = "refused" if "mask" in str(error).lower() else error
-    assert outcome in ("refused", [3, None])
+def test_a_mask_is_refused(way):
+    with pytest.raises(TypeError, match="mask would be lost"):
+        evaluator(way, NUMPY, *LINE)(np.ma.array([1.0, 2.0], mask=[False, True]))
 
 
 @pytest.mark.parametrize("position", range(3), ids=["x", "coeffs", "points"])
-def test_big_endian_data_is_read_right_or_refused(position):
+def test_big_endian_data_is_read_right(position):
     arguments = [np.float32([0.5, 2.5]), *STEPS]
     arguments[position] = arguments[position].astype(">f4")
     for call in (pypace.pwpa, lambda x, *table: pypace.Table(*table)(x)):
-        with contextlib.suppress(TypeError):
-            assert call(*arguments).tolist() == [10, 30]
+        assert call(*arguments).tolist() == [10, 30]
 
 
 def test_python_numbers_that_numpy_holds_as_objects():
@@ -83,12 +77,11 @@ def test_pytorchs_lazy_negation(torch_library, position):
 
 
 @main_ways
-def test_a_lazily_negated_out_is_right_or_refused(torch_library, way):
-    out, expected = lazily_negated(torch_library, np.float32([7, 7])), [7, 7]
-    with contextlib.suppress(ValueError):
+def test_a_lazily_negated_out_is_refused(torch_library, way):
+    out = lazily_negated(torch_library, np.float32([7, 7]))
+    with pytest.raises(ValueError, match="lazily negated"):
         evaluator(way, torch_library, *LINE)(torch_library.array(np.float32([1, 2])), out=out)
-        expected = [3, 5]
-    assert out.tolist() == expected
+    assert out.tolist() == [7, 7]
 
 
 @main_ways

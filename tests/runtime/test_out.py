@@ -1,7 +1,5 @@
 """`out=`: in place, overlapping, and refused."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -37,21 +35,25 @@ OVERLAPS = {
     "last element": lambda a: (a[:1000], a[999:1999]),
     "spread": lambda a: (a[: len(a) // 2], a[::2]),
     "transposed": lambda a: (a.reshape(300, 300), a.reshape(300, 300).T),
-    "interleaved": lambda a: (a[::2], a[1::2]),
 }
 
 
 @main_ways
 @pytest.mark.parametrize("name", OVERLAPS)
-def test_overlap_is_refused_or_right(library, rng, way, name):
+def test_overlap_is_refused(library, rng, way, name):
     table, expected = random_table(rng, 9, 2), random_values(rng, 300 * 300)
     array = library.array(expected)
     x, out = OVERLAPS[name](array)
-    with contextlib.suppress(ValueError):
+    with pytest.raises(ValueError, match="overlap"):
         evaluator(way, library, *table)(x, out=out)
-        x, out = OVERLAPS[name](expected)
-        out[...] = oracle.evaluate(x, *table)
     assert_same_bits(library.numpy(array), expected)
+
+
+@main_ways
+def test_interleaved_views_do_not_overlap(library, way):
+    array = library.array(np.float32([0.5, 0, 2.5, 0]))
+    evaluator(way, library, *STEPS)(array[::2], out=array[1::2])
+    assert library.numpy(array).tolist() == [0.5, 10, 2.5, 30]
 
 
 @main_ways
@@ -62,13 +64,12 @@ def test_adjacent_halves_do_not_overlap(library, way):
 
 
 @pytest.mark.parametrize("target", [0, 1], ids=["coeffs", "points"])
-def test_out_on_top_of_the_table_is_refused_or_right(library, rng, target):
+def test_out_on_top_of_the_table_is_refused(library, rng, target):
     table = [part.ravel() for part in random_table(rng, 5000, 1)]
     arrays = [library.array(part) for part in table]
     expected, x = table[target], random_values(rng, table[target].size)
-    with contextlib.suppress(ValueError):
+    with pytest.raises(ValueError, match="overlap"):
         pypace.pwpa(library.array(x), *arrays, out=arrays[target])
-        expected = oracle.evaluate(x, table[0].reshape(-1, 2), table[1])
     assert_same_bits(library.numpy(arrays[target]), expected)
 
 

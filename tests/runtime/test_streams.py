@@ -4,7 +4,9 @@ A stalled stream that then writes x shows whether a call is ordered after it: wo
 else would read the old x.
 """
 
+import contextlib
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -263,6 +265,50 @@ def test_a_host_table_cannot_be_captured(gpu_library, rng):
         y = table(job.source)
     replay()
     job.check(y)
+
+
+@pytest.mark.parametrize("at_home", [True, False])
+@pytest.mark.parametrize("way", ["plain", "gated", "dispatched"])
+def test_a_graph_outlives_its_table(gpu_library, rng, way, at_home):
+    job, (stream, _) = Job(gpu_library, rng), gpu_library.new_stream()
+    table, watching = pypace.Table(*job.table), contextlib.nullcontext()
+    options = {"gate": gpu_library.array(np.ones(MEDIUM, "float32"))} if way == "gated" else {}
+    if way == "dispatched":
+        watching = pytest.importorskip("torch").device("cuda")  # Any mode will do.
+    home = {"stream": stream} if at_home else {}
+    with watching:
+        table(job.x, **options, **home)
+        with gpu_library.capture(stream) as replay:
+            y = table(job.source, **options)
+    del table
+    gc.collect(0)
+    successors = [pypace.Table(*random_table(rng, 16, 3)) for _ in range(8)]
+    for successor in successors:
+        successor(job.x, **home)
+    gpu_library.synchronize()
+    replay()
+    job.check(y)
+
+
+def test_dropping_many_tables_does_not_break_another_threads_capture(gpu_library, rng):
+    job, cupy = Job(gpu_library, rng), libraries.get("cupy")
+    (capturing, _), streams = cupy.new_stream(), [gpu_library.new_stream()[0] for _ in range(2)]
+    values, doubling = cupy.array(np.ones(2)), pypace.Table([[2, 0]], [0, 1])
+    doubling(values)
+
+    def drop_tables():
+        large = np.ones((2**14, 16), "float32"), np.arange(2**14 + 1.0)
+        for table in (pypace.Table(*large) for _ in range(50)):
+            for stream in streams:
+                table(job.x, out=job.x, stream=stream)
+
+    drop_tables()  # This fills the pool, as no thread may call cudaMalloc during the capture.
+    gpu_library.synchronize()
+    with cupy.capture(capturing) as replay, ThreadPoolExecutor(1) as pool:
+        doubling(values, out=values)
+        pool.submit(drop_tables).result()
+    replay()
+    assert values.tolist() == [2, 2]
 
 
 def test_dropping_a_table_does_not_break_a_capture(gpu_library, rng):

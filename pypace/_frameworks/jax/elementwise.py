@@ -1,158 +1,100 @@
-"""Evaluation and its derivatives of every order, in forward and reverse mode.
+"""The derivatives of evaluation, of every order, in forward and reverse mode.
 
-`evaluate` is linear in the gate and in the coefficients. Its transposes are itself and `gradient`,
-and the derivatives of both are the same two calls at the next order.
+`evaluate` is linear in the gate and in the coefficients. Its transposes are itself and the sums of
+terms, and the derivatives of both are the same two calls at the next order.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import jax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from pypace._frameworks.jax.call import Arrays, Call, Role
-from pypace._frameworks.jax.kernel import Kernel, new_primitive, result_types
-
-X, GATE, COEFFS = Role.X, Role.GATE, Role.COEFFS
-
-_evaluate, _gradient = Kernel("evaluate"), Kernel("gradient")
+from pypace._frameworks.jax.call import Call, Operands
+from pypace._frameworks.jax.kernel import KERNELS, bind
+from pypace._frameworks.jax.tangent import define_backward, fused_tangent, is_zero, nonzero
+from pypace._ops import DIFFERENTIATE, EVALUATE, EVALUATE_BACKWARD, SUM_TERMS
 
 
-def evaluate(call: Call, arrays: Arrays) -> Any:
+def evaluate(call: Call, operands: Operands) -> Any:
     """The derivative of the call's order at x, times the gate if there is one."""
-    return _evaluate(call._replace(results=(Role.OUT,)), arrays)[0]
+    return bind(call._replace(operation=EVALUATE), operands)["x"]
 
 
-def _sums(call: Call, arrays: Arrays) -> Any:
+def _sums(call: Call, operands: Operands) -> Any:
     """The gradient of the sum of `evaluate` for the coefficients, whose values play no part."""
-    return _gradient(call._replace(results=(Role.SUMS,)), arrays)[0]
+    return bind(call._replace(operation=SUM_TERMS), operands)["coeffs"]
 
 
-def _gated(arrays: Arrays, factor: Any) -> Arrays:
-    return {**arrays, GATE: arrays[GATE] * factor if GATE in arrays else factor}
+def _gated(operands: Operands, factor: Any) -> Operands:
+    gate = jax.lax.mul(operands["gate"], factor) if "gate" in operands else factor
+    return operands | {"gate": gate}
 
 
 def _total(terms: list[Any], like: Any) -> Any:
     if not terms:
         return ad.Zero(jax.typeof(like).to_tangent_aval())
-    return functools.reduce(operator.add, terms)
+    return functools.reduce(jax.lax.add, terms)
 
 
-def _is_zero(tangent: Any) -> bool:
-    return type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0
-
-
-def _nonzero(call: Call, tangents: Any) -> Arrays:
-    given = {role: t for role, t in call.named(tangents).items() if not _is_zero(t)}
-    if Role.POINTS in given:
-        raise ValueError(
-            "partition_points has no gradient, but one was asked for: differentiate with respect "
-            "to the other arguments only, or pass jax.lax.stop_gradient(partition_points)"
-        )
-    return given
-
-
-def _tangent_terms(call: Call, arrays: Arrays, tangents: Arrays) -> list[Any]:
-    """What adds up to the tangent of `evaluate`."""
-    terms = [evaluate(call, {**arrays, r: tangents[r]}) for r in (GATE, COEFFS) if r in tangents]
-    if X in tangents:
-        terms.append(evaluate(call.next_derivative(), _gated(arrays, tangents[X])))
-    return terms
+def _tangent(call: Call, operands: Operands, tangents: Operands) -> Any:
+    linear = [name for name in ("gate", "coeffs") if name in tangents]
+    terms = [evaluate(call, operands | {name: tangents[name]}) for name in linear]
+    if "x" in tangents:
+        terms.append(evaluate(call.next_derivative(), _gated(operands, tangents["x"])))
+    return _total(terms, operands["x"])
 
 
 def _evaluate_jvp(primals: Any, given: Any, *, call: Call) -> Any:
-    arrays, tangents = call.named(primals), _nonzero(call, given)
-    value = evaluate(call, arrays)
-    if GATE not in arrays and X in tangents and COEFFS in tangents:
-        return [value], _joint_tangent.bind(*primals, tangents[X], tangents[COEFFS], call=call)
-    return [value], [_total(_tangent_terms(call, arrays, tangents), value)]
+    operands, tangents = call.named(primals), nonzero(call, given)
+    value = evaluate(call, operands)
+    if tangents.keys() == {"x", "coeffs"} and "gate" not in operands:
+        return [value], [fused_tangent(call, primals, tangents, _tangent, DIFFERENTIATE)]
+    if tangents.keys() == {"x", "gate"} and "table" in operands and call.options.is_activation:
+        return [value], [fused_tangent(call, primals, tangents, _tangent, EVALUATE_BACKWARD)]
+    return [value], [_tangent(call, operands, tangents)]
 
 
-def _evaluate_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
-    arrays, (cotangent,) = call.named(operands), cotangents
-    linear = [role for role, array in arrays.items() if ad.is_undefined_primal(array)]
-    if linear not in ([GATE], [COEFFS]):
+def _evaluate_transpose(cotangents: Any, *given: Any, call: Call) -> list[Any]:
+    operands, (cotangent,) = call.named(given), cotangents
+    linear = [name for name, array in operands.items() if ad.is_undefined_primal(array)]
+    if linear not in (["gate"], ["coeffs"]):
         raise ValueError("a table is linear only in its gate, or in its coefficients")
-    if _is_zero(cotangent):
+    if is_zero(cotangent):
         result = None
-    elif linear == [GATE]:
-        result = evaluate(call, {**arrays, GATE: cotangent})
+    elif linear == ["gate"]:
+        result = evaluate(call, operands | {"gate": cotangent})
     else:
-        zeros = ad.zeros_like_aval(arrays[COEFFS].aval)
-        result = _sums(call, _gated({**arrays, COEFFS: zeros}, cotangent))
-    return [result if role in linear else None for role in arrays]
+        zeros = ad.zeros_like_aval(operands["coeffs"].aval)
+        result = _sums(call, _gated(operands | {"coeffs": zeros}, cotangent))
+    return [result if name in linear else None for name in operands]
 
 
 def _gradient_jvp(primals: Any, given: Any, *, call: Call) -> Any:
-    arrays, tangents = call.named(primals), _nonzero(call, given)
-    results = _gradient(call, arrays)
-    terms: dict[Role, list[Any]] = {Role.SUMS: []}
-    if Role.OUT in call.results:
-        terms[Role.OUT] = _tangent_terms(call.next_derivative(), arrays, tangents)
-    if GATE in tangents:
-        terms[Role.SUMS].append(_sums(call, {**arrays, GATE: tangents[GATE]}))
-    if X in tangents:
-        terms[Role.SUMS].append(_sums(call.next_derivative(), _gated(arrays, tangents[X])))
-    pairs = zip(call.results, results, strict=True)
-    return results, [_total(terms[role], result) for role, result in pairs]
+    operands, tangents = call.named(primals), nonzero(call, given)
+    results, terms = bind(call, operands), []
+    if "gate" in tangents:
+        terms.append(_sums(call, operands | {"gate": tangents["gate"]}))
+    if "x" in tangents:
+        terms.append(_sums(call.next_derivative(), _gated(operands, tangents["x"])))
+    of_x = [_tangent(call.next_derivative(), operands, tangents)] if "x" in results else []
+    return list(results.values()), [*of_x, _total(terms, results["coeffs"])]
 
 
-def _gradient_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
-    arrays = {role: array for role, array in call.named(operands).items() if role != GATE}
-    if any(map(ad.is_undefined_primal, arrays.values())):
+def _gradient_transpose(cotangents: Any, *given: Any, call: Call) -> list[Any]:
+    operands = {name: array for name, array in call.named(given).items() if name != "gate"}
+    if any(map(ad.is_undefined_primal, operands.values())):
         raise ValueError("a table's gradient can be transposed only with respect to its cotangent")
-    source = {Role.OUT: X, Role.SUMS: COEFFS}
     pairs = zip(call.results, cotangents, strict=True)
-    tangents = {source[role]: cotangent for role, cotangent in pairs if not _is_zero(cotangent)}
-    result = _total(_tangent_terms(call, arrays, tangents), arrays[X])
-    return [result if role == GATE else None for role in call.operands]
+    result = _tangent(call, operands, {name: t for name, t in pairs if not is_zero(t)})
+    return [result if name == "gate" else None for name in call.operands]
 
 
-ad.primitive_jvps[_evaluate.primitive] = _evaluate_jvp
-ad.primitive_transposes[_evaluate.primitive] = _evaluate_transpose
-ad.primitive_jvps[_gradient.primitive] = _gradient_jvp
-ad.primitive_transposes[_gradient.primitive] = _gradient_transpose
-
-
-# The tangent for x and the coefficients together is a primitive of its own, so that its transpose
-# finds both gradients in one pass. In all else it is the sum that `_joint` spells out.
-_joint_tangent = new_primitive("joint_tangent")
-
-
-def _joint(*operands: Any, call: Call) -> list[Any]:
-    *primals, for_x, for_coeffs = operands
-    terms = _tangent_terms(call, call.named(primals), {X: for_x, COEFFS: for_coeffs})
-    return [_total(terms, for_x)]
-
-
-def _joint_jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not _is_zero(tangent)}
-
-    def of_moving(values: dict[int, Any]) -> list[Any]:
-        return _joint(*(values.get(i, primal) for i, primal in enumerate(primals)), call=call)
-
-    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
-
-
-def _joint_batch(operands: Any, dims: Any, *, call: Call) -> Any:
-    return jax.vmap(functools.partial(_joint, call=call), tuple(dims))(*operands), [0]
-
-
-def _joint_transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
-    primals, (cotangent,) = operands[:-2], cotangents
-    if _is_zero(cotangent):
-        return [None] * len(operands)
-    both = call._replace(results=(Role.OUT, Role.SUMS))
-    gradients = _gradient(both, {**call.named(primals), GATE: cotangent})
-    pairs = zip(operands[-2:], gradients, strict=True)
-    return [None] * len(primals) + [g if ad.is_undefined_primal(t) else None for t, g in pairs]
-
-
-_joint_tangent.def_abstract_eval(result_types)
-mlir.register_lowering(_joint_tangent, mlir.lower_fun(_joint))
-batching.primitive_batchers[_joint_tangent] = _joint_batch
-ad.primitive_jvps[_joint_tangent] = _joint_jvp
-ad.primitive_transposes[_joint_tangent] = _joint_transpose
+ad.primitive_jvps[KERNELS[EVALUATE]] = _evaluate_jvp
+ad.primitive_transposes[KERNELS[EVALUATE]] = _evaluate_transpose
+for _gradient in (KERNELS[SUM_TERMS], KERNELS[DIFFERENTIATE]):
+    ad.primitive_jvps[_gradient] = _gradient_jvp
+    ad.primitive_transposes[_gradient] = _gradient_transpose
+define_backward(EVALUATE_BACKWARD, EVALUATE, _tangent)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 from importlib.resources import files
 from typing import Any
 
@@ -12,23 +11,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pypace._binding import CPU, VERSION, build_info, check, ffi, lib, new_context
-from pypace._frameworks.jax.call import Call, Role
-from pypace._spec.dtypes import CODES, arithmetic_dtype
+from pypace._binding import CPU, VERSION, build_info, ffi, lib, new_context
+from pypace._frameworks.jax.call import NUMBERS, Call
+from pypace._ops.launch import workspace_bytes
+from pypace._ops.operation import ArrayType
+from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.modes import role_code
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 """JAX's names for them when it lowers, and when it registers."""
 
+_WORKSPACE_SLOT = 11
 _ANY_COUNT = 2**40
 """The workspace for so many elements serves any number."""
 
 _handlers = ctypes.CDLL(str(files("_libpace") / "libpace_xla.so"))
 
 
-def register(operation: str) -> None:
-    handler = jax.ffi.pycapsule(getattr(_handlers, f"pace_xla_{operation}"))
+@functools.cache
+def register(function: str) -> None:
+    handler = jax.ffi.pycapsule(getattr(_handlers, f"pace_xla_{function}"))
     for platform in PLATFORMS.values():
-        jax.ffi.register_ffi_target(f"pace_{operation}", handler, platform=platform)
+        jax.ffi.register_ffi_target(f"pace_{function}", handler, platform=platform)
 
 
 @functools.cache
@@ -39,47 +43,57 @@ def _gpus() -> tuple[int, ...]:
     return tuple(ordinal or 0 for ordinal in ordinals) or (0,)
 
 
-def _workspace_bytes(call: Call, x: Any, device: int) -> int:
-    if call.axis is not None:  # row operations use none
-        return 0
-    table = call.tables[0].new_struct(derivative=call.order, plan=Role.PLAN in call.operands)
-    operation = lib.PACE_GRADIENT_COEFFS if Role.SUMS in call.results else lib.PACE_EVALUATE
-    context, size = new_context(device, 0, call.flags), ffi.new("size_t*")
-    count = math.prod(x.shape[call.batch :])
-    if jax.export.is_symbolic_dim(count):
-        count = _ANY_COUNT
-    check(lib.pace_workspace_bytes(table, operation, CODES[x.dtype.name], count, context, size))
-    return int(size[0])
+def _workspace_bytes(call: Call, table: Any, x: Any, context: Any) -> int:
+    table = ffi.new("pace_table*", table[0])
+    table.plan = "coeffs" not in call.operands  # Only whether there is one counts.
+    shape = x.shape[call.batch :]
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        width = shape[-1] if call.operation.on_rows and call.sums else 1
+        if jax.export.is_symbolic_dim(width):
+            raise ValueError("the gradient of a norm's weight or bias needs rows of a fixed width")
+        shape = _ANY_COUNT // max(width, 1), width
+    return workspace_bytes(call.operation, table, ArrayType(shape, x.dtype.name), context)
 
 
-def launch(operation: str, call: Call, platform: str, *operands: Any) -> list[Any]:
+def _slots(call: Call) -> list[int]:
+    """What each operand and result is for, numbered as in libpace/xla/handlers.c."""
+    operation = call.operation
+    numbered = enumerate(operation.inputs), enumerate(operation.tables, 4), enumerate(NUMBERS, 6)
+    slots = {name: slot for names in numbered for slot, name in names}
+    results = [8 + operation.results.index(like) for like in call.results]
+    return [slots[name] for name in call.operands] + results
+
+
+def launch(call: Call, platform: str, *operands: Any) -> list[Any]:
     """The call's results. Sums are left in the arithmetic dtype, for adding across devices."""
-    x = operands[0]
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * (Role.OUT in call.results)
-    if Role.SUMS in call.results:
-        coeffs = call.named(operands)[Role.COEFFS]
-        types.append(jax.ShapeDtypeStruct(coeffs.shape, arithmetic_dtype(coeffs.dtype.name)))
+    x, options, types = operands[0], call.options, []
+    for like in call.results:
+        model = call.named(operands)[like]
+        dtype = arithmetic_dtype(model.dtype.name) if like in call.sums else model.dtype
+        types.append(jax.ShapeDtypeStruct(model.shape, dtype))
     if x.size == 0:
         with jax.enable_x64():
             return [jnp.zeros(result.shape, result.dtype) for result in types]
 
-    devices = _gpus() if platform == "cuda" else (CPU,)
-    roles = [*call.operands, *call.results]
-    # As a result, the workspace is planned by XLA with all other memory.
-    if size := max(_workspace_bytes(call, x, device) for device in devices):
-        roles.append(Role.WORKSPACE)
+    flags = call.tables[0].linear_scan * lib.PACE_LINEAR_SCAN
+    contexts = [new_context(each, 0, flags) for each in (_gpus() if platform == "cuda" else [CPU])]
+    members = {"derivative": options.order, "role": role_code(options.role)}
+    structs = [table.new_struct(**members) for table in call.tables]
+    slots = _slots(call)
+    if platform == "cuda" and (
+        size := max(_workspace_bytes(call, structs[0], x, context) for context in contexts)
+    ):
+        slots.append(_WORKSPACE_SLOT)
         types.append(jax.ShapeDtypeStruct((size,), np.uint8))
-    context = new_context(devices[0], 0, call.flags)
-    structs = [table.new_struct(derivative=call.order) for table in call.tables]
-    results = jax.ffi.ffi_call(f"pace_{operation}", types)(
+    results = jax.ffi.ffi_call(f"pace_{call.operation.function}", types)(
         *operands,
         version=VERSION,
-        roles=np.array(roles, np.int64),
+        slots=np.array(slots, np.int64),
         tables=np.concatenate([np.frombuffer(ffi.buffer(struct), np.int64) for struct in structs]),
-        backend=np.int64(context.backend),
-        flags=np.int64(context.flags),
+        backend=np.int64(contexts[0].backend),
+        flags=np.int64(flags),
         batch=np.int64(call.batch),
-        axis=np.int64(call.axis or 0),
-        eps=np.float64(call.eps),
+        axis=np.int64(options.axis),
+        eps=np.float64(options.eps),
     )
     return list(results[: len(call.results)])

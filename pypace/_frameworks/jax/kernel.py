@@ -1,4 +1,4 @@
-"""A libpace function as a JAX primitive, with every rule but those for derivatives."""
+"""Each operation as a JAX primitive, with every rule but those for derivatives."""
 
 from __future__ import annotations
 
@@ -9,24 +9,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
 from pypace._frameworks.jax import ffi
-from pypace._frameworks.jax.call import LIKE_X, PLANS, Arrays, Call, Role
+from pypace._frameworks.jax._private import lower_with_devices
+from pypace._frameworks.jax.call import NUMBERS, Call, Operands
 from pypace._frameworks.jax.sharding import on_shards
+from pypace._ops import OPERATIONS, Operation
 
 
 def new_primitive(name: str) -> Any:
     """A primitive with a list of results, whose lowering may use `on_shards`."""
     primitive = Primitive(f"pace_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(
-        lambda *operands, call: xla.apply_primitive(primitive, *operands, call=call.unmarked())
-    )
-    prim_requires_devices_during_lowering.add(primitive)
+
+    def run_eagerly(*operands: Any, call: Call, **parameters: Any) -> Any:
+        # Without its marks, one compiled program serves all tables of the same sizes and modes.
+        return xla.apply_primitive(primitive, *operands, call=call._replace(marks=()), **parameters)
+
+    primitive.def_impl(run_eagerly)
+    lower_with_devices(primitive)
     return primitive
+
+
+def bind(call: Call, operands: Operands) -> Operands:
+    """The results of the call's operation."""
+    operation = call.operation
+    names = [name for name in (*operation.inputs, *operation.tables, *NUMBERS) if name in operands]
+    call = call._replace(operands=tuple(names))
+    results = KERNELS[operation].bind(*_varying_alike([operands[n] for n in names]), call=call)
+    return dict(zip(call.results, results, strict=True))
 
 
 def cast(array: Any, dtype: Any) -> Any:
@@ -35,9 +48,8 @@ def cast(array: Any, dtype: Any) -> Any:
         return array.astype(dtype)
 
 
-def result_types(*types: Any, call: Call) -> list[Any]:
-    like = {Role.OUT: types[0], Role.SUMS: call.named(types[: len(call.operands)]).get(Role.COEFFS)}
-    return [like[role].update(weak_type=False) for role in call.results]
+def _result_types(*types: Any, call: Call) -> list[Any]:
+    return [call.named(types)[like].update(weak_type=False) for like in call.results]
 
 
 def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
@@ -63,50 +75,47 @@ def _marked_plan(rows: Any, mark: bytes) -> Any:
     return jnp.max(jnp.where(ours[:, None], rows, 0), 0, initial=0)
 
 
-class Kernel:
-    def __init__(self, operation: str) -> None:
-        ffi.register(operation)
-        self._operation = operation
-        self.primitive = new_primitive(operation)
-        self.primitive.def_abstract_eval(result_types)
-        batching.fancy_primitive_batchers[self.primitive] = self._batch
-        for platform in ffi.PLATFORMS:
-            lowering = mlir.lower_fun(functools.partial(self._lower, platform))
-            mlir.register_lowering(self.primitive, lowering, platform=platform)
+def _lower(platform: str, *operands: Any, call: Call) -> list[Any]:
+    results = on_shards(call, functools.partial(ffi.launch, call, platform), *operands)
+    types = _result_types(*map(jax.typeof, operands), call=call)
+    return [cast(result, type_.dtype) for result, type_ in zip(results, types, strict=True)]
 
-    def __call__(self, call: Call, arrays: Arrays) -> Any:
-        """The list of the call's results. Arrays that are None are left out."""
-        roles = tuple(sorted(role for role, array in arrays.items() if array is not None))
-        operands = _varying_alike([arrays[role] for role in roles])
-        return self.primitive.bind(*operands, call=call._replace(operands=roles))
 
-    def _lower(self, platform: str, *operands: Any, call: Call) -> list[Any]:
-        launch = functools.partial(ffi.launch, self._operation, call, platform)
-        results = on_shards(self._operation, call, launch, *operands)
-        types = result_types(*map(jax.typeof, operands), call=call)
-        return [cast(result, type_.dtype) for result, type_ in zip(results, types, strict=True)]
+def _batch(axis: Any, operands: Any, mapped: Any, *, call: Call) -> Any:
+    """One larger call where the table is shared; else the handler loops over the batch."""
+    arrays, dims, plans = call.named(operands), call.named(mapped), call.operation.tables
+    for name, mark in zip(plans, call.marks, strict=False):
+        if (dim := dims.pop(name)) is not None:
+            arrays[name] = _marked_plan(jnp.moveaxis(arrays[name], dim, 0), mark)
+    given = {name: dim for name, dim in dims.items() if dim is not None}
+    if not given:
+        return list(bind(call, arrays).values()), [None] * len(call.results)
 
-    def _batch(self, axis: Any, operands: Any, mapped: Any, *, call: Call) -> Any:
-        """One larger call where the table is shared; else the handler loops over the batch."""
-        arrays, dims = call.named(operands), call.named(mapped)
-        for role, table in zip(PLANS, call.tables, strict=False):
-            if (dim := dims.pop(role, None)) is not None:
-                arrays[role] = _marked_plan(jnp.moveaxis(arrays[role], dim, 0), table.mark)
-        given = {role: dim for role, dim in dims.items() if dim is not None}
-        if not given:
-            return self(call, arrays), [None] * len(call.results)
-
-        if Role.SUMS in call.results or any(role not in LIKE_X for role in given):
-            moved, place = [role for role in arrays if role not in PLANS], 0
-            call = call._replace(batch=call.batch + 1)
+    if call.sums or not all(map(call.is_like_x, given)):
+        moved, place = [name for name in arrays if name not in plans], 0
+        call = call._replace(batch=call.batch + 1)
+    else:
+        moved, place = list(filter(call.is_like_x, arrays)), call.batch
+        if not call.operation.on_rows:  # Any place after the batch will do, and this needs no copy.
+            place = max(place, next(iter(given.values())))
+    for name in moved:
+        if name in given:
+            arrays[name] = jnp.moveaxis(arrays[name], given[name], place)
         else:
-            moved, place = [role for role in arrays if role in LIKE_X], call.batch
-            if call.axis is None:  # any place after the batch will do, and this one needs no copy
-                place = max(place, next(iter(given.values())))
-        for role in moved:
-            if role in given:
-                arrays[role] = jnp.moveaxis(arrays[role], given[role], place)
-            else:
-                size, mesh_axis = axis.size, axis.explicit_mesh_axis
-                arrays[role] = batching.broadcast(arrays[role], size, place, mesh_axis)
-        return self(call, arrays), [place] * len(call.results)
+            size, mesh_axis = axis.size, axis.explicit_mesh_axis
+            arrays[name] = batching.broadcast(arrays[name], size, place, mesh_axis)
+    return list(bind(call, arrays).values()), [place] * len(call.results)
+
+
+def _new_kernel(operation: Operation) -> Any:
+    ffi.register(operation.function)
+    primitive = new_primitive(operation.name)
+    primitive.def_abstract_eval(_result_types)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    for platform in ffi.PLATFORMS:
+        lowering = mlir.lower_fun(functools.partial(_lower, platform))
+        mlir.register_lowering(primitive, lowering, platform=platform)
+    return primitive
+
+
+KERNELS = {operation: _new_kernel(operation) for operation in OPERATIONS}

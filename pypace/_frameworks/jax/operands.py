@@ -17,14 +17,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pypace._arrays import library_of
 from pypace._arrays.numpy import dtype_name
 from pypace._binding import CPU, check, ffi, lib
-from pypace._frameworks.jax.call import Arrays, Role, TableType
+from pypace._frameworks.jax.call import Operands
 from pypace._frameworks.jax.sharding import outside_any_mesh
-from pypace._runtime import sources
+from pypace._ops.operation import ArrayType
+from pypace._runtime.frame import host_values
 from pypace._runtime.plans import Plans
-from pypace._runtime.site import host_values
-from pypace._spec.description import Description
+from pypace._runtime.sources import Source
+from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import CODES, require_supported, to_bits
-from pypace._spec.shapes import pieces_and_degree
 
 _MARK_BYTES = 16
 
@@ -46,18 +46,6 @@ def as_array(value: Any, name: str) -> Any:
     return value
 
 
-def with_gate(x: Any, gate: Any) -> Arrays:
-    """x, and a gate that is like it if there is one."""
-    if gate is None:
-        return {Role.X: x}
-    gate = as_array(gate, "gate")
-    if gate.dtype != x.dtype:
-        raise ValueError(f"gate has dtype {gate.dtype}; expected x's, {x.dtype}")
-    if gate.shape != x.shape:
-        raise ValueError(f"gate has shape {gate.shape}; expected x's, {x.shape}")
-    return {Role.X: x, Role.GATE: gate}
-
-
 def _place(plan: Any, x: Any) -> Any:
     """A copy on each of x's devices, which pins a computation there only if x does."""
     sharding = x.sharding
@@ -72,28 +60,28 @@ def _place(plan: Any, x: Any) -> Any:
             return jax.device_put(plan, sharding if x.committed else None)
 
 
-def plan_beside(x: Any, plans: Plans, dtype: str) -> tuple[TableType, Any]:
-    """The plan for this dtype: a constant of the trace, or else a lasting copy on x's devices."""
+def plan_beside(x: Any, plans: Any, dtype: str, has_role: Any) -> tuple[Description, bytes, Any]:
+    """The description, mark and plan for this dtype.
+
+    The plan is a constant of the trace, or else a lasting copy on x's devices.
+    """
     copies = _copies.setdefault(plans, {})
     if dtype not in copies:
         bare = plans.on_host(dtype).tobytes()
-        copies[dtype] = np.frombuffer(bare + hashlib.sha256(bare).digest()[:_MARK_BYTES], np.uint8)
-    plan = copies[dtype]
+        plan = np.frombuffer(bare + hashlib.sha256(bare).digest()[:_MARK_BYTES], np.uint8)
+        description = plans.description._replace(plan_dtype=dtype, points_dtype="float32")
+        copies[dtype] = description, plan
+    description, plan = copies[dtype]
+    if description.modes.arithmetic.is_hardware and not has_role:
+        # An empty call raises now what the real one would raise when it runs.
+        struct = description.new_struct(plan=plans.on_host(dtype).ctypes.data)
+        check(lib.pace_evaluate_contiguous(struct, CODES[dtype], 0, 0, 0, ffi.NULL))
     mark = b"" if get_opaque_trace_state() == _NO_TRACE else plan[-_MARK_BYTES:].tobytes()
     if not isinstance(x, Tracer):
         key = dtype, x.sharding, x.committed
         placed = copies.get(key)
         plan = copies.setdefault(key, _place(plan, x)) if placed is None else placed
-    return TableType(plans.description, dtype, mark=mark), plan
-
-
-def planned_table(x: Any, plans: Plans) -> tuple[TableType, Arrays]:
-    dtype = dtype_name(x.dtype)
-    table, plan = plan_beside(x, plans, dtype)
-    if plans.description.modes.arithmetic.is_hardware:  # An empty call raises its errors.
-        struct = table.new_struct(plan=plans.on_host(dtype).ctypes.data)
-        check(lib.pace_evaluate_contiguous(struct, CODES[dtype], 0, 0, 0, ffi.NULL))
-    return table, {Role.PLAN: plan}
+    return description, mark, plan
 
 
 def _is_on_host(array: Any) -> bool:
@@ -102,7 +90,7 @@ def _is_on_host(array: Any) -> bool:
     return bool(next(iter(array.devices())).platform == "cpu")
 
 
-def _table_array(x: Any, value: Any, name: str) -> tuple[Any, tuple[int, ...], str]:
+def _table_array(x: Any, value: Any, name: str) -> tuple[Any, ArrayType]:
     """The operand, with the shape and dtype that it stands for.
 
     Host data becomes bytes: a copy, as JAX may read them later. So does a JAX array that is
@@ -112,18 +100,17 @@ def _table_array(x: Any, value: Any, name: str) -> tuple[Any, tuple[int, ...], s
         dtype = require_supported(dtype_name(value.dtype), name)
         pinned = _is_on_host(value) and value.committed
         if not pinned or (not isinstance(x, Tracer) and x.devices() == value.devices()):
-            return value, value.shape, dtype
+            return value, ArrayType(value.shape, dtype)
     values, dtype = host_values(value, name)
-    return np.frombuffer(to_bits(values, dtype).tobytes(), np.uint8), values.shape, dtype
+    return np.frombuffer(to_bits(values, dtype).tobytes(), np.uint8), ArrayType(values.shape, dtype)
 
 
-def raw_table(x: Any, source: sources.Arrays) -> tuple[TableType, Arrays]:
-    coeffs, coeffs_shape, dtype = _table_array(x, source.coeffs, "coeffs")
-    points, points_shape, points_dtype = _table_array(x, source.points, "partition_points")
-    description = Description(*pieces_and_degree(coeffs_shape, points_shape, source.aos), dtype)
-    table = TableType(description, points_dtype=points_dtype, aos=source.aos)
+def raw_table(x: Any, source: Source) -> tuple[Description, Operands]:
+    coeffs, coeffs_type = _table_array(x, source.arrays[0], "coeffs")
+    points, points_type = _table_array(x, source.arrays[1], "partition_points")
+    description = from_text(source.settings).of_arrays(coeffs_type, points_type)
     if isinstance(points, np.ndarray) or _is_on_host(points):
         readable = np.ascontiguousarray(points)
-        address = readable.ctypes.data  # the coefficients are not read
-        check(lib.pace_check_table(table.new_struct(points=address, coeffs=address)))
-    return table, {Role.COEFFS: coeffs, Role.POINTS: points}
+        address = readable.ctypes.data  # The coefficients are not read.
+        check(lib.pace_check_table(description.new_struct(points=address, coeffs=address)))
+    return description, {"coeffs": coeffs, "points": points}

@@ -17,11 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.sharding import GSPMDSharding
-from jaxlib.xla_client import HloSharding, OpSharding
 
 from pypace._binding import VERSION
-from pypace._frameworks.jax.call import LIKE_X, Arrays, Call, Role
+from pypace._frameworks.jax._private import devices_and_tiles, sharding_of_tiles
+from pypace._frameworks.jax.call import Call, Operands
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,25 +35,25 @@ def outside_any_mesh() -> Any:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
-def with_aligned_types(function: Callable[[Arrays], Any], arrays: Arrays) -> Any:
-    """`function(arrays)`, with x and the gate sharded alike on explicit axes and the rest whole."""
-    types = {role: jax.typeof(array) for role, array in arrays.items()}
-    for role, type_ in types.items():
+def with_aligned_types(function: Callable[[Operands], Any], operands: Operands) -> Any:
+    """`function(operands)`, with x and the gate sharded alike on explicit axes, the rest whole."""
+    types = {name: jax.typeof(array) for name, array in operands.items()}
+    for name, type_ in types.items():
         if axes := type_.sharding.spec.unreduced | type_.manual_axis_type.unreduced:
             raise ValueError(
-                f"{role.name.lower()} is unreduced along the mesh axes {set(axes)}, but pypace's "
-                "functions are not linear: add up its parts first"
+                f"{name} is unreduced along the mesh axes {set(axes)}, but pypace's functions are "
+                "not linear: add up its parts first"
             )
-    like_x = [types[role].sharding for role in LIKE_X if role in types]
-    target = next((sharding for sharding in like_x if any(sharding.spec.partitions)), like_x[0])
-    for role, type_ in types.items():
+    like_x = {name: types[name].sharding for name in ("x", "gate") if name in types}
+    target = next((each for each in like_x.values() if any(each.spec.partitions)), like_x["x"])
+    for name, type_ in types.items():
         whole = type_.sharding.spec.update(partitions=[None] * type_.ndim)
-        sharding = target if role in LIKE_X else type_.sharding.update(spec=whole)
-        if type_.sharding.spec.reduced - sharding.spec.reduced:  # its gradient would be multiplied
+        sharding = target if name in like_x else type_.sharding.update(spec=whole)
+        if type_.sharding.spec.reduced - sharding.spec.reduced:  # Its gradient would be multiplied.
             raise ValueError("x and gate must be marked as reduced along the same mesh axes")
         if sharding.spec != type_.sharding.spec:
-            arrays = {**arrays, role: jax.sharding.reshard(arrays[role], sharding)}
-    return function(arrays)
+            operands = operands | {name: jax.sharding.reshard(operands[name], sharding)}
+    return function(operands)
 
 
 class _Tiling(NamedTuple):
@@ -67,8 +66,8 @@ class _Tiling(NamedTuple):
     @classmethod
     def of(cls, array: Any) -> _Tiling:
         sharding = array.sharding or jax.sharding.SingleDeviceSharding(jax.devices()[0])
-        devices, ndim = tuple(sharding._device_assignment), len(array.shape)
-        hlo = sharding._to_xla_hlo_sharding(ndim)
+        ndim = len(array.shape)
+        devices, hlo = devices_and_tiles(sharding, ndim)
         if not hlo.is_tiled():
             return cls(devices, np.arange(len(devices)).reshape(*[1] * ndim, -1))
         counts = hlo.tile_assignment_dimensions()[:ndim]
@@ -88,9 +87,7 @@ class _Tiling(NamedTuple):
     def sharding(self, shared_dims: int, ndim: int) -> Any:
         """For an array whose first dimensions are x's, and which is whole along the others."""
         grid = self.grid.reshape(*self.counts[:shared_dims], *[1] * (ndim - shared_dims), -1)
-        tiles = np.ascontiguousarray(grid, np.int64)
-        hlo = HloSharding.subgroup_with_device_ordering(tiles, [OpSharding.Type.REPLICATED])
-        return GSPMDSharding(self.devices, hlo)
+        return sharding_of_tiles(self.devices, np.ascontiguousarray(grid, np.int64))
 
     def peers(self, batch: int) -> list[list[int]]:
         """Groups of devices that between them hold one copy of the same members of the batch."""
@@ -113,21 +110,21 @@ class _Tiling(NamedTuple):
 
 def _choose_tiling(call: Call, arrays: Sequence[Any]) -> _Tiling:
     """The finest among the operands and results that are shaped like x, with whole rows."""
-    roles = call.operands + call.results
-    tilings = [_Tiling.of(a) for role, a in zip(roles, arrays, strict=False) if role in LIKE_X]
-    if call.axis is not None:
-        tilings = [tiling.whole_along([len(tiling.counts) + call.axis]) for tiling in tilings]
+    named = zip(call.operands + call.results, arrays, strict=False)
+    tilings = [_Tiling.of(array) for name, array in named if call.is_like_x(name)]
+    if call.operation.on_rows:
+        tilings = [each.whole_along([len(each.counts) + call.options.axis]) for each in tilings]
     finest = max(tilings, key=lambda tiling: math.prod(tiling.counts))
-    if Role.SUMS in call.results and finest.grid.size < len(finest.devices):
+    if call.sums and finest.grid.size < len(finest.devices):
         # In a shard_map over part of a mesh, XLA does not say which devices would have to add up.
         return finest.whole_along(range(call.batch, len(finest.counts)))
     return finest
 
 
-def _shardings(call: Call, tiling: _Tiling, roles: Sequence[Role], arrays: Any) -> tuple[Any, ...]:
+def _shardings(call: Call, tiling: _Tiling, names: Sequence[str], arrays: Any) -> tuple[Any, ...]:
     return tuple(
-        tiling.sharding(call.shared_dims(role, len(tiling.counts)), len(array.shape))
-        for role, array in zip(roles, arrays, strict=True)
+        tiling.sharding(call.shared_dims(name, len(tiling.counts)), len(array.shape))
+        for name, array in zip(names, arrays, strict=True)
     )
 
 
@@ -138,14 +135,21 @@ def _infer(call: Call, _mesh: Any, operands: Any, results: Any) -> list[Any]:
 def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: Any) -> Any:
     tiling = _choose_tiling(call, [*operands, *results])
 
-    def launch_and_add(x: Any, cotangent: Any, *table: Any) -> list[Any]:
-        with outside_any_mesh():  # under an explicit one, XLA would refuse the sum as JAX writes it
-            x, cotangent = (tiling.without_padding(a, operands[0].shape) for a in (x, cotangent))
-            *grad_x, sums = launch(x, cotangent, *table)
+    def launch_and_add(*shards: Any) -> list[Any]:
+        with outside_any_mesh():  # Under an explicit one, XLA would refuse the sum that JAX writes.
+            cleared = [
+                tiling.without_padding(shard, operands[0].shape) if call.is_like_x(name) else shard
+                for name, shard in call.named(shards).items()
+            ]
             peers = tiling.peers(call.batch)
-            return [*grad_x, jax.lax.psum(sums, _ALL_DEVICES, axis_index_groups=peers)]
+            return [
+                jax.lax.psum(part, _ALL_DEVICES, axis_index_groups=peers)
+                if like in call.sums
+                else part
+                for like, part in zip(call.results, launch(*cleared), strict=True)
+            ]
 
-    adds = Role.SUMS in call.results and math.prod(tiling.counts[call.batch :]) > 1
+    adds = call.sums and math.prod(tiling.counts[call.batch :]) > 1
     return (
         jax.sharding.Mesh(np.array(tiling.devices), (_ALL_DEVICES,)),
         launch_and_add if adds else launch,
@@ -156,14 +160,12 @@ def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: A
 
 def _rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
     """Which dimensions go together, for Shardy to carry shardings through the call."""
-    x_ndim = operands[0].ndim
-    ranks = {role: array.ndim for role, array in call.named(operands).items()}
-    ranks |= {Role.OUT: x_ndim, Role.SUMS: ranks.get(Role.COEFFS, 0)}
-    whole = [] if call.axis is None else [f"x{x_ndim + call.axis}"]
+    x_ndim, arrays = operands[0].ndim, call.named(operands)
+    whole = [f"x{x_ndim + call.options.axis}"] if call.operation.on_rows else []
 
-    def mapping(role: Role) -> ArrayMapping:
-        shared = call.shared_dims(role, x_ndim)
-        own = [f"{role.name}{dim}" for dim in range(shared, ranks[role])]
+    def mapping(name: str) -> ArrayMapping:
+        shared = call.shared_dims(name, x_ndim)
+        own = [f"own{len(whole)}_{dim}" for dim in range(shared, arrays[name].ndim)]
         whole.extend(own)
         return ArrayMapping(*[f"x{dim}" for dim in range(shared)], *own)
 
@@ -171,7 +173,7 @@ def _rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
     return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
 
 
-def on_shards(operation: str, call: Call, launch: Launch, *operands: Any) -> Any:
+def on_shards(call: Call, launch: Launch, *operands: Any) -> Any:
     """`launch(*operands)`, which is traced again for the shape of a shard."""
     partitioned = custom_partitioning(lambda *arrays: launch(*arrays))
     partitioned.def_partition(
@@ -182,6 +184,6 @@ def on_shards(operation: str, call: Call, launch: Launch, *operands: Any) -> Any
     )
     # The program holds only the address of these callbacks, which a later call's may get too. So
     # it must also say what they do, or the persistent cache could return that other call's code.
-    identity = repr((VERSION, operation, call.unmarked()))
+    identity = repr((VERSION, call._replace(marks=())))
     with set_xla_metadata(pace_call=hashlib.sha256(identity.encode()).hexdigest()):
         return partitioned(*operands)

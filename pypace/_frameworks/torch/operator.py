@@ -1,215 +1,249 @@
-"""Registers an operator with PyTorch's dispatcher, so that it behaves like a built-in one.
+"""An `Operation` in PyTorch, and its two routes to libpace.
 
-`torch.library`'s own helpers know no forward mode, and would give silent zeros under `jvp`. Here
-the Autograd kernel records one level of differentiation and passes the call on, as ATen's do. That
-one kernel serves autograd, `torch.func`, `torch.compile` and exported programs.
+The direct route serves plain tensors while nothing watches. All else takes the dispatcher's, where
+the operator behaves like a built-in one. `torch.library`'s own autograd helper knows no forward
+mode, and would give silent zeros under `jvp`. So our autograd kernel records one level of
+differentiation and passes the call on, as ATen's kernels do.
 """
 
 from __future__ import annotations
 
-import abc
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-from pypace._arrays.torch import PLAIN_TYPES
+from pypace._arrays.torch import dtype_name
+from pypace._frameworks.torch import _private
+from pypace._frameworks.torch.autograd import Call, need_grad, recorder
+from pypace._frameworks.torch.operands import PlanTensor, operands_of, source_of, type_of
+from pypace._ops import BACKWARD, Operation, Options, launch
+from pypace._ops.operation import OPTIONAL, VECTORS
+from pypace._runtime.sources import Source
+from pypace._spec.description import from_text
 
-_C: Any = torch._C
-_LIBRARY = torch.library.Library("pypace", "FRAGMENT")  # type: ignore[no-untyped-call]
+OPERATORS: dict[str, Operator] = {}
+
+_LIBRARY: Any = torch.library.Library("pypace", "FRAGMENT")  # type: ignore[no-untyped-call]
 # Results take x's strides, which a compiler must therefore keep.
 _TAGS = (
     torch.Tag.pt2_compliant_tag,
-    getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order),
+    getattr(torch.Tag, "needs_exact_strides", None) or torch.Tag.needs_fixed_stride_order,
 )
-_BATCHED = _C.DispatchKeySet(_C.DispatchKey.FuncTorchBatched)
-
-_dispatch_modes = _C._len_torch_dispatch_stack
-_function_modes = _C._is_torch_function_mode_enabled
-_has_storage = _C._has_storage
-_is_jit_tracing = _C._is_tracing
-_is_transforming = _C._are_functorch_transforms_active
-
-
-class GradientError(RuntimeError, ValueError):
-    """A gradient was asked for that cannot be given."""
+_OPTION_SCHEMAS = {
+    "order": "int order",
+    "role": "str? role=None",
+    "axis": "int axis",
+    "eps": "float eps",
+}
 
 
-def is_watched() -> bool:
-    """Whether a tracer, mode or transform has to see the call."""
-    return (
-        is_dynamo_compiling()
-        or _dispatch_modes()
-        or _function_modes()
-        or _is_transforming()
-        or _is_jit_tracing()
-        or forward_ad._current_level >= 0
-    )
+class Operator:
+    """`torch.ops.pypace.NAME`. A subclass gives the rules for its derivatives.
 
+    Its arguments are the inputs, then four for each table (see `operands_of`), then the options.
+    Exported programs hold those of `evaluate` by name, so they must stay as they are.
+    """
 
-def have_memory(values: Sequence[Any]) -> bool:
-    """Whether libpace can read every tensor among `values` as it is."""
-    for value in values:
-        if isinstance(value, torch.Tensor) and not (
-            type(value) in PLAIN_TYPES
-            and (value.is_cuda or value.is_cpu)
-            and _has_storage(value)
-            and not value._is_zerotensor()
-        ):
-            return False
-    return True
-
-
-def need_grad(values: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, torch.Tensor) and value.requires_grad:
-                return True
-    return False
-
-
-class Operator(abc.ABC):
-    """Its arguments are tensors or None, then settings. It is called by position."""
-
-    schema: ClassVar[str]
-    tensor_count: ClassVar[int]
-
-    def __init__(self) -> None:
-        name = self.schema.partition("(")[0]
-        _LIBRARY.define(self.schema, tags=_TAGS)  # type: ignore[no-untyped-call]
+    def __init__(self, operation: Operation) -> None:
+        OPERATORS[operation.name] = self
+        self.operation, name = operation, operation.name
+        self._options = operation.scalars if operation.on_rows else ("order", "role")
+        self._results = [like for like in operation.results if like is not None]
+        self._backward = Operator(BACKWARD[operation]) if operation in BACKWARD else None
+        self._record = recorder(self, torch.autograd.Function)
+        self._record_one_level = recorder(self, _private.OneLevelFunction)
+        _LIBRARY.define(self._schema(), tags=_TAGS)
         self.overload = getattr(torch.ops.pypace, name).default
-        self._record = _recorder(self)
-        kernels = {
-            "CPU": self._backend_kernel,
-            "CUDA": self._backend_kernel,
-            "Autograd": self._autograd_kernel,
-            "FuncTorchBatched": self._vmap_kernel,
-        }
-        for key, kernel in kernels.items():
-            _LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]
-        torch.library.register_fake(self.overload, self.fake, lib=_LIBRARY)
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, self._backend_kernel, key)
+        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
+        torch.library.register_fake(self.overload, self._fake_kernel, lib=_LIBRARY)
+        if hasattr(torch.library, "register_vmap"):  # PyTorch 2.4 loops over the batch instead.
+            torch.library.register_vmap(self.overload, self._vmap_kernel, lib=_LIBRARY)
 
-    def __call__(self, *args: Any) -> Any:
-        """Skips the dispatcher, which costs more than a launch, where nothing would notice."""
-        tensors = args[: self.tensor_count]
-        if is_watched() or not have_memory(tensors):
-            return self.overload(*args)
-        if need_grad(tensors):
-            return self._record(self.launch, *args)
-        return self.launch(*args)
+    def _schema(self) -> str:
+        operation = self.operation
+        parameters = [f"Tensor{'?' * (name in OPTIONAL)} {name}" for name in operation.inputs]
+        for name in operation.tables:
+            own = "" if name == "table" else f"{name}_"
+            parameters += f"Tensor {name}", f"Tensor? {own}points", f"Tensor? {own}origins"
+            parameters.append(f"str {own}settings")
+        parameters += [_OPTION_SCHEMAS[name] for name in self._options]
+        results = ", ".join("Tensor" for _ in self._results)
+        return f"{operation.name}({', '.join(parameters)}) -> ({results})"
 
-    @abc.abstractmethod
-    def launch(self, *args: Any) -> Any:
-        """The result for tensors that have memory."""
+    def backward(self, call: Call, wanted: Sequence[bool], *grads: Any) -> Sequence[Any]:
+        """The gradients of the call's first tensors, from differentiable operations."""
+        raise NotImplementedError(f"{self.operation.name} has no gradient of its own")
 
-    @abc.abstractmethod
-    def fake(self, *args: Any) -> Any:
-        """An empty result, with `launch`'s strides."""
-
-    @abc.abstractmethod
-    def backward(self, args: Sequence[Any], wanted: Sequence[bool], grad: Any) -> Sequence[Any]:
-        """The gradients of the first arguments, from differentiable operations."""
-
-    @abc.abstractmethod
-    def tangent(self, args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def tangent(self, call: Call, tangents: Sequence[Any]) -> Any:
         """The result's tangent. A tangent of None is zero, and at least one is not None."""
+        raise NotImplementedError(f"{self.operation.name} has no tangent of its own")
 
-    def batched(self, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
-        """The results along dimension 0, for arguments that are batched along `dims`."""
-        pairs = list(zip(args, dims, strict=True))
-        if not size:  # an empty sum gives an argument of the right shape
-            return self(*(a if d is None else a.sum(d) for a, d in pairs))[None][:0]
-        samples = ([a if d is None else a.select(d, i) for a, d in pairs] for i in range(size))
-        return torch.stack([self(*sample) for sample in samples])
+    def gradients(self, call: Call, wanted: Sequence[bool], *grads: Any) -> Sequence[Any]:
+        """As `backward`, but from one kernel if there is one and they need no derivatives."""
+        if self._backward is None or not self.has_kernel_for(call, wanted):
+            return self.backward(call, wanted, *grads)
+        if torch.is_grad_enabled() or _private.in_forward_mode() or _private.is_transforming():
+            return self.backward(call, wanted, *grads)
+        results = _all(self._backward(call.tables, (*call.arrays, *grads), call.options))
+        return [result if wanted[index] else None for index, result in enumerate(results)]
 
-    def _backend_kernel(self, *args: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.launch(*args)
-        with torch.no_grad():
-            return self.launch(*args)
+    def has_kernel_for(self, call: Call, wanted: Sequence[bool]) -> bool:
+        return True
 
-    def _autograd_kernel(self, *args: Any) -> Any:
-        if not _is_transforming():
-            return self._record(self._below_autograd, *args)
-        modes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
-        with enable_single_level_autograd_function():
-            return self._record(functools.partial(self._outer_levels, *modes), *args)
+    def __call__(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
+        """The result for tensors, by whichever route they need."""
+        source = tables[0]
+        tensors = (*arrays, *source.arrays)
+        if _private.is_watched() or type(source) is PlanTensor or not _private.have_memory(tensors):
+            return self.dispatch(tables, arrays, options)
+        return (self.record if need_grad(tensors) else self._launch)(tables, arrays, options)
 
-    def _below_autograd(self, *args: Any) -> Any:
-        with _C._AutoDispatchBelowAutograd():
-            return self.overload(*args)
+    # The direct route
 
-    def _outer_levels(self, reverse: bool, forward: bool, *args: Any) -> Any:
-        """A Function turns both modes off, but the transforms around this one need the caller's."""
-        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
-            return self._below_autograd(*args)
+    def record(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
+        return self._record(self._launch, (tables, arrays, options), *arrays, *tables[0].arrays)
 
-    def _vmap_kernel(self, *args: Any) -> Any:
-        level = _C._functorch.current_level()
-        pairs = [
-            _C._functorch._unwrap_batched(arg, level) if torch.is_tensor(arg) else (arg, None)
-            for arg in args
-        ]
-        sizes = [arg.shape[dim] for arg, dim in pairs if dim is not None]
-        with _C._ExcludeDispatchKeyGuard(_BATCHED):
-            if not sizes:
-                return self.overload(*args)
-            results = self.batched(sizes[0], *zip(*pairs, strict=True))
+    def _launch(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
+        if self._results[-1] != "coeffs":
+            return launch.run(self.operation, tables, arrays, options)
+        if torch.are_deterministic_algorithms_enabled():
+            options = options._replace(deterministic=True)
+        results = launch.run(self.operation, tables, arrays, options)
         if isinstance(results, tuple):
-            return tuple(_C._functorch._add_batch_dim(result, 0, level) for result in results)
-        return _C._functorch._add_batch_dim(results, 0, level)
+            return results[0], _like_coeffs(results[1], tables[0])
+        return _like_coeffs(results, tables[0])
+
+    # The dispatcher's route
+
+    def dispatch(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
+        arguments = list(arrays)
+        dtype = self.operation.plan_dtype(dtype_name(arrays[0].dtype), tables)
+        for source in tables:
+            arguments += operands_of(source, arrays[0], dtype)
+        return self.overload(*arguments, *[getattr(options, name) for name in self._options])
+
+    def unpack(self, arguments: Sequence[Any]) -> Call:
+        """The inverse of what `dispatch` does to its arguments."""
+        first = len(self.operation.inputs)
+        end = first + 4 * len(self.operation.tables)
+        tables = [source_of(*arguments[at : at + 4]) for at in range(first, end, 4)]
+        options = dict(zip(self._options, arguments[end:], strict=False))
+        return Call(tables, arguments[:first], Options(**options))
+
+    def _backend_kernel(self, *arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self._backend_kernel(*arguments)
+        call = self.unpack(arguments)
+        try:
+            results = self._launch(*call)
+        except ValueError:
+            if not _has_traced_bad_points(call.tables[0]):
+                raise
+            return _one_or_all([empty.fill_(torch.nan) for empty in self._empty_results(call)])
+        if isinstance(results, tuple):  # An operator cannot give None.
+            return tuple(arguments[0].new_empty(0) if r is None else r for r in results)
+        return results
+
+    def _fake_kernel(self, *arguments: Any) -> Any:
+        call = self.unpack(arguments)
+        self.operation.check([type_of(array) for array in call.arrays], call.options)
+        if numbers := call.tables[0].arrays:
+            from_text(call.tables[0].settings).of_arrays(*map(type_of, numbers[:2]))
+        return _one_or_all(self._empty_results(call))
+
+    def _empty_results(self, call: Call) -> list[torch.Tensor]:
+        x, inputs = call.arrays[0], dict(zip(self.operation.inputs, call.arrays, strict=True))
+        results = []
+        for like in self._results:
+            if like == "coeffs":
+                coeffs = call.tables[0].arrays[0]
+                results.append(coeffs.new_empty(coeffs.shape))
+            else:
+                model = inputs[like]
+                results.append(x.new_empty(0) if model is None else torch.empty_like(model))
+        return results
+
+    def _autograd_kernel(self, *arguments: Any) -> Any:
+        call = self.unpack(arguments)
+        tensors = *call.arrays, *call.tables[0].arrays
+
+        def below(*_: Any) -> Any:
+            with _private.below_autograd():
+                return self.overload(*arguments)
+
+        if not _private.is_transforming():
+            return self._record(below, call, *tensors)
+        reverse, forward = torch.is_grad_enabled(), _private.is_forward_mode_enabled()
+
+        def outer_levels(*_: Any) -> Any:
+            # A Function turns both modes off, but the transforms around this one need them.
+            with torch.set_grad_enabled(reverse), _private.set_forward_mode(forward):
+                return below()
+
+        with _private.one_level():
+            return self._record_one_level(outer_levels, call, *tensors)
+
+    def _vmap_kernel(self, info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
+        """One call on the whole batch if only arrays like x are batched, else one for each."""
+        size, pairs = info.batch_size, list(zip(arguments, dims, strict=False))
+        like_x = [i for i, name in enumerate(self.operation.inputs) if name not in VECTORS]
+        batched = [index for index, dim in enumerate(dims) if dim is not None]
+        inputs = dict(zip(self.operation.inputs, arguments, strict=False))
+        has_sums = any(
+            like == "coeffs" or (like in VECTORS and inputs[like] is not None)
+            for like in self._results
+        )
+        if set(batched) <= set(like_x) and not has_sums:
+            moved = (_batch_first(*p, size) if i in like_x else p[0] for i, p in enumerate(pairs))
+            results = _all(self.overload(*moved))
+            axes = [None if like in VECTORS else 0 for like in self._results]
+            return _one_or_all(results), _one_or_all(axes)
+        # For an empty batch, an empty sum gives an argument of the right shape.
+        take = functools.partial(_member, size)
+        members = [_all(self.overload(*(take(i, *p) for p in pairs))) for i in range(size or 1)]
+        results = [torch.stack(each)[:size] for each in zip(*members, strict=True)]
+        return _one_or_all(results), _one_or_all([0] * len(results))
 
 
-def batch_first(tensor: Any, dim: int | None, size: int) -> Any:
+def _all(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _one_or_all(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _member(size: int, index: int, argument: Any, dim: int | None) -> Any:
+    if dim is None:
+        return argument
+    return argument.select(dim, index) if size else argument.sum(dim)
+
+
+def _batch_first(tensor: Any, dim: int | None, size: int) -> Any:
     """A view with the batch in dimension 0, whether or not the tensor had one."""
     if tensor is None:
         return None
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-def _recorder(operator: Operator) -> Callable[..., Any]:
-    """`record(run, *args)` gives `run(*args)` a place in the innermost autograd graph."""
-    count = operator.tensor_count
+def _like_coeffs(sums: torch.Tensor, source: Source) -> torch.Tensor:
+    """(P, D+1) sums in the layout, and on the device, of the table's coefficients."""
+    coeffs = source.arrays[0]
+    if from_text(source.settings).soa:
+        sums = sums.t().clone(memory_format=torch.contiguous_format)
+    if coeffs.ndim == 1:
+        sums.resize_(sums.numel())  # An operator's result must not be a view.
+    return sums if sums.device == coeffs.device else sums.to(coeffs.device)
 
-    def forward(ctx: Any, run: Callable[..., Any], *args: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        # A plan is a constant. `_eager` does not save it either, and a checkpoint may take one
-        # route forward and the other to recompute.
-        saved = [None if arg is None or arg.dtype == torch.uint8 else arg for arg in args[:count]]
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
-        ctx.plans = [arg if kept is None else None for arg, kept in zip(args, saved, strict=False)]
-        ctx.settings = args[count:]
-        return run(*args)
 
-    def tensors(ctx: Any) -> list[Any]:
-        saved = ctx.saved_tensors
-        return [
-            ctx.plans[index] if saved[index] is None else saved[index] for index in range(count)
-        ]
-
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        args, wanted = (*tensors(ctx), *ctx.settings), ctx.needs_input_grad[1:]
-        results: Sequence[Any] = ()
-        if any(grad is not None for grad in grads):
-            results = operator.backward(args, wanted, grads if len(grads) > 1 else grads[0])
-        return None, *results, *[None] * (len(args) - len(results))
-
-    def jvp(ctx: Any, _run: None, *tangents: Any) -> Any:
-        # Without forward mode on, a `jvp` around this one would take the tangent for a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
-            primals = [
-                tensor if tangent is None else forward_ad.unpack_dual(tensor, level=0).primal  # type: ignore[no-untyped-call]
-                for tensor, tangent in zip(tensors(ctx), tangents, strict=False)
-            ]
-            return operator.tangent((*primals, *ctx.settings), tangents)
-
-    rules: list[Callable[..., Any]] = [forward, backward, jvp]
-    methods = {rule.__name__: staticmethod(rule) for rule in rules}
-    function = type(f"Pace{type(operator).__name__}", (torch.autograd.Function,), methods)
-    # Function.apply would send the call through torch.func's levels a second time.
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+def _has_traced_bad_points(source: Source) -> bool:
+    """Whether a compiled graph was given bad points, which give NaN on the CPU as on a GPU."""
+    if not (source.arrays and from_text(source.settings).traced and source.arrays[1].is_cpu):
+        return False
+    points = source.arrays[1]
+    return not ((points[:-1] <= points[1:]).all() and points[1:-1].isfinite().all())

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from pypace._frameworks.torch._private import dtensor_api
+from pypace._frameworks.torch.operands import type_of
+from pypace._frameworks.torch.operator import Operator
+from pypace._ops import Options
+from pypace._ops.operation import VECTORS
+from pypace._runtime.sources import Source, with_numbers
 
 
 def is_sharded(value: Any) -> bool:
@@ -12,14 +20,23 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__name__ == "DTensor"
 
 
-def _api() -> Any:
-    if torch.__version__ < "2.5":
-        import torch.distributed._tensor as private
-
-        return private
-    import torch.distributed.tensor as public
-
-    return public
+def run_on_shards(
+    operator: Operator,
+    tables: Sequence[Source],
+    arrays: Sequence[Any],
+    numbers: Sequence[Any],
+    options: Options,
+) -> Any:
+    """The result for an x that is a DTensor. `numbers` are the table's arrays as tensors."""
+    operation, x = operator.operation, arrays[0]
+    operation.check([type_of(array) for array in arrays], options)
+    shards = Shards(x, options.axis + x.ndim if operation.on_rows else None)
+    tables = with_numbers(tables, [shards.shared(tensor) for tensor in numbers])
+    local = [
+        shards.shared(arrays[i]) if name in VECTORS else shards.local(arrays[i], name)
+        for i, name in enumerate(operation.inputs)
+    ]
+    return shards.join(operator(tables, local, options))
 
 
 class Shards:
@@ -28,7 +45,7 @@ class Shards:
     def __init__(self, x: Any, row_axis: int | None = None) -> None:
         self.x = x
         self.placements = [
-            _api().Replicate()
+            dtensor_api().Replicate()
             # `is_shard` denies the strided shards that `flatten` makes.
             if placement.is_partial() or getattr(placement, "dim", "none") == row_axis
             else placement
@@ -52,12 +69,10 @@ class Shards:
         """All of a tensor that every rank uses. A plain one is taken to be the same on each."""
         if tensor is None or not (is_sharded(tensor) or tensor.requires_grad):
             return tensor
-        api, mesh = _api(), self.x.device_mesh
+        api, mesh = dtensor_api(), self.x.device_mesh
         everywhere = [api.Replicate() for _ in self.placements]
-        if not is_sharded(tensor):
-            tensor = api.DTensor.from_local(tensor, mesh, everywhere, run_check=False)
         # `from_local` would sum the gradient too, but that sum could not be differentiated.
-        tensor = tensor.redistribute(mesh, everywhere)
+        tensor = replicated_like(tensor, self.x).redistribute(mesh, everywhere)
         partial = [p if p.is_replicate() else api.Partial() for p in self.placements]
         return tensor.to_local(grad_placements=partial)
 
@@ -67,7 +82,7 @@ class Shards:
         for dim in reversed(range(x.ndim) if result.is_contiguous() else result.dim_order()):
             strides[dim] = step
             step = step * x.shape[dim]
-        return _api().DTensor.from_local(
+        return dtensor_api().DTensor.from_local(
             result,
             x.device_mesh,
             self.placements,
@@ -75,6 +90,14 @@ class Shards:
             shape=x.shape,
             stride=tuple(strides),
         )
+
+
+def replicated_like(tensor: torch.Tensor, other: Any) -> Any:
+    """A tensor that every rank has, as a DTensor on the mesh of `other` if that is one."""
+    if not is_sharded(other) or is_sharded(tensor):
+        return tensor
+    everywhere = [dtensor_api().Replicate() for _ in other.placements]
+    return dtensor_api().DTensor.from_local(tensor, other.device_mesh, everywhere, run_check=False)
 
 
 def whole(tensor: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypace._frameworks.torch.operator import _is_transforming as is_transforming
+from pypace._frameworks.torch._private import is_transforming
 
 Function = Callable[..., tuple[Tensor, ...]]
 """It takes tensors or None, and is deterministic."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pypace._frameworks.torch.operator import have_memory
+from pypace._frameworks.torch._private import have_memory
 
 KINDS = ("activation", "softmax", "norm")
 _MOST_PENDING = 256

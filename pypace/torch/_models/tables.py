@@ -8,10 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from pypace._frameworks.steps import widened
-from pypace._frameworks.torch import evaluate
-from pypace._frameworks.torch.operator import is_watched, need_grad
-from pypace._functions import plans_for
+from pypace._functions import in_role, plans_for
 from pypace._spec.arguments import checked_count, dtype_name, require_choice
 from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import require_supported
@@ -67,15 +64,4 @@ class Tables:
         unit = getattr(torch, table.dtype)
         if table.arithmetic != "pace" or x.dtype == unit:
             return cast(torch.Tensor, table(x))
-        rounded = x.detach().to(unit)
-        y: torch.Tensor = table(rounded).to(x.dtype)
-        if need_grad([x]) or is_watched():
-            # Small gradients would be lost on a way back through 16 bits.
-            argument = rounded + _zero_with_gradient_of(x).float()
-            smooth = evaluate(widened(table._plans), argument, None, None, False)
-            y = y + _zero_with_gradient_of(smooth).to(x.dtype)
-        return y
-
-
-def _zero_with_gradient_of(values: torch.Tensor) -> torch.Tensor:
-    return torch.where(values.isfinite(), values - values.detach(), 0)
+        return cast(torch.Tensor, in_role(table, "activation", x.float()).to(x.dtype))

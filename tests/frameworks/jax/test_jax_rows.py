@@ -180,7 +180,8 @@ def test_a_hardware_tables_gradient_is_that_of_its_unrounded_polynomial(rng):
         return jax.jit(jax.jacfwd(lambda x: pypace.softmax(x, exp=exp, reciprocal=reciprocal)))(x)
 
     points = np.nextafter(exp.partition_points.astype(np.float32), np.inf)  # its ties go left
-    assert_close(jacobian(exp), jacobian(pypace.Table(exp.local_coeffs, points)), 1e-4)
+    # The slopes are not rounded, but the weights beside them are the unit's own float16 ones.
+    assert_close(jacobian(exp), jacobian(pypace.Table(exp.local_coeffs, points)), 2**-9)
     arrays = arguments(rng)
     ours = gradients(approximate("rms_norm", **HARDWARE))
     assert_close(ours(*arrays), gradients(EXACT["rms_norm"])(*arrays), 2e-2)

@@ -248,7 +248,7 @@ def test_meta_tensors():
     for y in (t(x), pypace.pwpa(x, np.ones((1, 2)), [0, 1]), module(x)):
         assert (y.device, y.shape, y.stride(), y.dtype) == (x.device, x.shape, x.stride(), x.dtype)
         y.sum().backward()
-    assert module.coeffs.grad.shape == (4, 4)
+    assert module.coeffs.grad.shape == (16,)
     with pytest.raises(ValueError, match=r"\(2, 3\)"):
         pypace.pwpa(x, np.ones((2, 3)), [0, 1, 2, 3])
     with pytest.raises(TypeError, match="int64"):

@@ -118,7 +118,8 @@ def test_transforms(torch_library, name):
 def test_opcheck(name):
     x, w, b = inputs()
     checked = check_operators(operations(*tables())[name], x.t().contiguous().t(), w, b)
-    assert checked & {"pypace::softmax", "pypace::normalize"}
+    operator = "pypace::softmax" if name == "columns" else f"pypace::{name}"
+    assert checked == {operator, f"{operator}_backward"}
 
 
 def test_compiled_with_new_tables_and_dynamic_shapes(torch_library):

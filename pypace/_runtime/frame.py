@@ -1,4 +1,4 @@
-"""Where a call runs: x's library, device and stream."""
+"""`Frame`: one call's arrays, and the library, device and stream that it runs on."""
 
 from __future__ import annotations
 
@@ -11,80 +11,81 @@ import numpy as np
 from pypace._arrays import Library, View, library_of
 from pypace._arrays.numpy import as_bits
 from pypace._binding import CPU, CaptureError, check, device_name, ffi, lib, new_context
-from pypace._runtime import in_flight
+from pypace._runtime.memory import Use
 from pypace._spec.dtypes import from_bits, require_supported
+from pypace._spec.shapes import TABLE_ARRAYS
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_TABLE_ARRAYS = ("coeffs", "partition_points", "origins")
 
-
-class Site:
+class Frame:
     """One call's x, and the other arrays that join it. They stay borrowed while this lives."""
 
-    def __init__(self, x: Any, flags: int = 0, name: str = "x") -> None:
+    def __init__(self, x: Any, name: str = "x") -> None:
         self.library: Library = library_of(x)
         self.array = self.library.adopt(x, name)
         self.view = self.library.view(self.array, name)
         require_supported(self.view.dtype, name)
         self.device = self.view.device
         self.stream = 0 if self.device == CPU else self.library.current_stream(self.device)
-        if not self.library.is_foreign:
-            flags |= lib.PACE_TRUST_POINTERS
+        flags = 0 if self.library.is_foreign else lib.PACE_TRUST_POINTERS
         self.context = new_context(self.device, self.stream, flags)
-        self.held: list[object] = []
+        self.structs: list[Any] = []
+        """Each `pace_array*`, in the order in which they were made."""
+        self.dimensions: list[object] = []
+        """The shapes and strides that those point to."""
+        self.uses: list[Use] = []
+        """The memory that must outlive the work, although its owner may not."""
+        self._views: list[View] = [self.view]
         self._other_streams: list[int] = []
-        self._guests: list[object] = []
-        """Foreign arrays and their exports, on the GPU of an x that is not foreign."""
-        self.structs: list[tuple[Any, object, object]] = []
-        """Each `pace_array*`, with the numbers and the array that it points to."""
+        self._has_copies = self.array is not x
 
-    def struct(self, view: View) -> Any:
-        """The view as a `pace_array*`."""
-        struct, numbers = view.new_struct()
-        self.structs.append((struct, numbers, view.owner))
+    def struct(self, view: View | None) -> Any:
+        """The view as a `pace_array*`, which is NULL for None."""
+        if view is None:
+            return ffi.NULL
+        struct, dimensions = view.new_struct()
+        self.structs.append(struct)
+        self.dimensions.append(dimensions)
         return struct
 
-    def optional_struct(self, value: Any, name: str) -> Any:
-        """An input as a `pace_array*`, which is NULL for None."""
-        return ffi.NULL if value is None else self.struct(self.read(value, name))
+    def is_repeatable(self) -> bool:
+        """Whether libpace reads only the caller's own memory, and plans that last."""
+        return not self._has_copies
 
     def _borrow(self, library: Library, array: Any, name: str) -> View:
-        ordered = library is self.library or self.device == CPU
-        view = library.view(array, name, None if ordered else self.stream)
-        self.held.append(view)
+        is_ordered = library is self.library or self.device == CPU
+        view = library.view(array, name, None if is_ordered else self.stream)
+        self._views.append(view)
         if library.is_foreign:
             self.context.flags &= ~lib.PACE_TRUST_POINTERS
-        if not ordered and view.device == self.device:
-            if not library.is_foreign:
+        if view.device == self.device != CPU:
+            if library.is_foreign and type(array) is not type(self.array):
+                self.uses.append(Use((array, view), self.context))
+            elif not is_ordered:
                 self._wait_for(library.current_stream(self.device))
-            elif not self.library.is_foreign:
-                self._guests += array, view
         return view
 
     def _wait_for(self, stream: int) -> None:
         if stream != self.stream and stream not in self._other_streams:
-            with contextlib.suppress(CaptureError):  # a graph is ordered by whoever launches it
+            with contextlib.suppress(CaptureError):  # Whoever launches a graph orders it.
                 check(lib.pace_wait_for_stream(self.context, stream))
                 self._other_streams.append(stream)
 
-    def hand_back(self) -> None:
-        """Once the work is queued: keeps other libraries from reusing what it needs."""
+    def finish(self) -> None:
+        """Keeps other libraries from running ahead of the work that has just been queued."""
         for stream in self._other_streams:
             check(lib.pace_wait_for_stream(new_context(self.device, stream), self.stream))
-        if self._guests and not self._is_capturing():  # a graph's arrays are the caller's to keep
-            in_flight.keep(self._guests, until=self.library.mark_stream(self.array))
-
-    def _is_capturing(self) -> bool:
-        capturing = ffi.new("int32_t*")
-        check(lib.pace_is_capturing(self.context, capturing))
-        return bool(capturing[0])
+        if self.device != CPU and not self.library.knows_its_stream():
+            check(lib.pace_synchronize(self.context, False))
 
     def read(self, value: Any, name: str, *, host_allowed: bool = False) -> View:
         """An input, which must be on x's device."""
         library = library_of(value)
-        view = self._borrow(library, library.adopt(value, name), name)
+        array = library.adopt(value, name)
+        view = self._borrow(library, array, name)
+        self._has_copies |= array is not value or view.device != self.device
         require_supported(view.dtype, name)
         if not (host_allowed and view.device == CPU):
             self._require_here(view, name)
@@ -98,15 +99,15 @@ class Site:
             raise ValueError(f"{name} is read-only")
         return view
 
-    def result(self, out: Any = None) -> tuple[Any, Any]:
-        """`out`, or else a new array like x; and its `pace_array*`."""
+    def result(self, out: Any = None) -> tuple[Any, View]:
+        """`out`, or else a new array like x; and its view."""
         name = "out"
         if out is None:
             name, out = "the result", self.library.empty_like(self.array, self.view)
         view = self.write(out, name)
         if view.dtype != self.view.dtype:
             raise ValueError(f"{name} has dtype {view.dtype}; expected x's, {self.view.dtype}")
-        return out, self.struct(view)
+        return out, view
 
     def new_array(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, View]:
         array = self.library.empty(shape, dtype, self.array)
@@ -141,7 +142,7 @@ def host_values(value: Any, name: str) -> tuple[NDArray[Any], str]:
     array = library.adopt(value, name)
     view = library.view(array, name)
     require_supported(view.dtype, name)
-    if name in _TABLE_ARRAYS and math.prod(view.shape) > lib.PACE_MAX_COEFFS:  # before any copy
+    if name in TABLE_ARRAYS and math.prod(view.shape) > lib.PACE_MAX_COEFFS:
         raise ValueError(
             f"{name} has shape {view.shape}; the limits are {lib.PACE_MAX_PIECES} pieces, degree "
             f"{lib.PACE_MAX_DEGREE} and {lib.PACE_MAX_COEFFS} coefficients"

@@ -1,0 +1,68 @@
+"""pypace's operations on JAX arrays, eager or traced: custom calls on XLA's own stream."""
+
+from __future__ import annotations
+
+from pypace._frameworks.jax import _private  # noqa: F401  It checks JAX's version first.
+
+# isort: split
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from pypace._arrays.numpy import dtype_name
+from pypace._frameworks.jax import elementwise, rows  # noqa: F401  They register the derivatives.
+from pypace._frameworks.jax.call import Call, Operands
+from pypace._frameworks.jax.kernel import bind
+from pypace._frameworks.jax.operands import as_array, plan_beside, raw_table
+from pypace._frameworks.jax.sharding import with_aligned_types
+from pypace._ops import Operation, Options
+from pypace._ops.operation import ArrayType
+from pypace._runtime.sources import Source
+from pypace._spec.shapes import matrix_shape, row_axis
+
+
+def _run(call: Call, operands: Operands) -> Any:
+    return with_aligned_types(functools.partial(bind, call), operands)["x"]
+
+
+# The cache is keyed by sizes, modes and marks, so it holds no table.
+_compiled = jax.jit(_run, static_argnums=0, inline=True)
+
+
+def run(
+    operation: Operation,
+    tables: Sequence[Source],
+    arrays: Sequence[Any],
+    options: Options,
+    out: Any = None,
+) -> Any:
+    if out is not None:
+        raise ValueError("out= cannot be used with JAX, whose arrays are immutable: use the result")
+    given = zip(operation.inputs, arrays, strict=True)
+    inputs = {name: as_array(array, name) for name, array in given if array is not None}
+    types = {name: ArrayType(a.shape, dtype_name(a.dtype)) for name, a in inputs.items()}
+    operation.check(list(map(types.get, operation.inputs)), options)
+    x = inputs["x"]
+    if operation.on_rows:  # A negative axis stays right under `vmap`.
+        options = options._replace(axis=row_axis(options.axis, x.ndim) - x.ndim)
+    if tables[0].arrays:
+        description, numbers = raw_table(x, tables[0])
+        return _compiled(Call(operation, (description,), options), inputs | numbers)
+
+    dtype = operation.plan_dtype(types["x"].dtype, tables)
+    planned = [plan_beside(x, plans, dtype, options.role or operation.on_rows) for plans in tables]
+    descriptions, marks, plans = zip(*planned, strict=True)
+    call = Call(operation, descriptions, options, marks)
+    # An eager transformation would compile for each mark. Explicit mesh axes do need the jit.
+    is_direct = marks[0] and not any(
+        jax.typeof(array).sharding.mesh.explicit_axes for array in inputs.values()
+    )
+    operands = inputs | dict(zip(operation.tables, plans, strict=True))
+    return (_run if is_direct else _compiled)(call, operands)
+
+
+def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:
+    coeffs = as_array(coeffs, "coeffs")
+    return coeffs.reshape(matrix_shape(coeffs.shape, degree, from_aos)).T

@@ -1,0 +1,178 @@
+"""Every private name of PyTorch that pypace uses.
+
+A name that a later PyTorch lacks gets a fallback that is slower but right. Where there is none, it
+gets a stand-in that raises an error, so that only the feature that needs it stops.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+if torch.__version__ < "2.4":
+    raise ImportError(f"pypace needs PyTorch 2.4 or later, but this is {torch.__version__}")
+
+from torch.compiler import is_dynamo_compiling
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _find(name: str, fallback: Any = None, *, feature: str = "") -> Any:
+    """What `name` stands for, given as "module:attribute"."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{feature} needs {name.replace(':', '.')}, which PyTorch {torch.__version__} lacks: "
+            "upgrade pypace"
+        )
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback or refuse
+
+
+# ---- Whether anything has to see a call. In doubt it goes to the dispatcher, where all can.
+
+dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: True)
+function_modes = _find("torch:_C._is_torch_function_mode_enabled", lambda: True)
+is_transforming = _find("torch:_C._are_functorch_transforms_active", lambda: True)
+_is_jit_tracing = _find("torch:_C._is_tracing", _find("torch:jit.is_tracing", lambda: False))
+_has_storage = _find("torch:_C._has_storage", lambda tensor: False)
+is_zero_tensor = _find(
+    "torch:Tensor._is_zerotensor",
+    lambda tensor: (
+        tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+    ),
+)
+"""Autograd's zeros have no memory."""
+
+
+def in_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_watched() -> bool:
+    """Whether a tracer, mode or transform has to see a call."""
+    return (
+        is_dynamo_compiling()
+        or dispatch_modes()
+        or function_modes()
+        or is_transforming()
+        or _is_jit_tracing()
+        or getattr(forward_ad, "_current_level", 0) >= 0  # A call would show in the time.
+    )
+
+
+def have_memory(values: Sequence[Any]) -> bool:
+    """Whether libpace can read every tensor among `values` as it is."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and not (
+            type(value) in PLAIN_TYPES
+            and (value.is_cuda or value.is_cpu)
+            and _has_storage(value)
+            and not is_zero_tensor(value)
+        ):
+            return False
+    return True
+
+
+# ---- Quicker forms of public calls.
+
+current_stream = _find(
+    "torch:_C._cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+current_device = _find("torch:_C._cuda_getDevice", torch.cuda.current_device)
+empty_on_current_gpu = _find(
+    "torch:_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+
+def quick_apply(function: Any) -> Any:
+    """A `Function`'s `apply`, without the Python that only torch.func needs."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def version_of(tensor: torch.Tensor) -> object:
+    """A value that changes with each write in place. In doubt it is new each time."""
+    return object() if tensor.is_inference() else getattr(tensor, "_version", object())
+
+
+# ---- What an operator's autograd kernel needs.
+
+below_autograd = _find("torch:_C._AutoDispatchBelowAutograd", feature="a traced call")
+is_forward_mode_enabled = _find("torch:_C._is_fwd_grad_enabled", feature="torch.func")
+set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", feature="forward mode")
+one_level = _find(
+    "torch._functorch.utils:enable_single_level_autograd_function", feature="torch.func"
+)
+OneLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", torch.autograd.Function)
+"""A `Function` that is recorded at the innermost level of torch.func alone, within `one_level`."""
+
+_is_key_excluded = _find("torch:_C._dispatch_tls_is_dispatch_key_excluded", lambda key: False)
+_AUTOGRAD_KEY = _find("torch:_C.DispatchKey.AutogradFunctionality", object())
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Inside an operator's kernel the tangent has been dealt with, and cannot be asked for."""
+    if not in_forward_mode() or _is_key_excluded(_AUTOGRAD_KEY):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+# ---- Getting at real tensors under a tracer or transform.
+
+without_function_modes = _find("torch:_C.DisableTorchFunction", feature="a traced Table")
+_without_dispatch_modes = _find("torch:_C._DisableTorchDispatch", feature="a traced Table")
+_force_keys = _find("torch:_C._ForceDispatchKeyGuard", feature="a traced Table")
+_key_set = _find("torch:_C.DispatchKeySet", feature="a traced Table")
+_keys = _find("torch:_C.DispatchKey", feature="a traced Table")
+_dispatch_mode = _find("torch:_C._get_dispatch_mode", lambda key: None)
+_FAKE_MODE = _find("torch:_C._TorchDispatchModeKey.FAKE")
+_is_wrapped = _find("torch:_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)
+_batch_dim = _find("torch:_C._functorch.maybe_get_bdim", feature="vmap of a PwPA's state")
+_unwrap = _find("torch:_C._functorch.get_unwrapped", feature="vmap of a PwPA's state")
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Tensors made here are real and ordinary, whatever traces or transforms the caller."""
+    nothing = _key_set(_keys.Undefined)
+    with (
+        torch.inference_mode(False),
+        without_function_modes(),
+        _force_keys(nothing | _key_set(_keys.BackendSelect), nothing),
+        _without_dispatch_modes(),
+    ):
+        yield
+
+
+def fake_mode_of(x: torch.Tensor) -> Any:
+    """The mode of fake tensors that is active or that x belongs to, or None."""
+    return _dispatch_mode(_FAKE_MODE) or getattr(x, "fake_mode", None)
+
+
+def unwrapped(vector: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The tensor under torch.func's wrappers, and the vector's axis among those of `vmap`."""
+    axis = 0
+    while _is_wrapped(vector):
+        axis += 0 <= _batch_dim(vector) <= axis
+        vector = _unwrap(vector)
+    return vector, axis
+
+
+def dtensor_api() -> Any:
+    if torch.__version__ < "2.5":
+        import torch.distributed._tensor as private
+
+        return private
+    import torch.distributed.tensor as public
+
+    return public
