@@ -52,7 +52,7 @@ def both_passes(
 
 
 def gradients(bench: Bench) -> None:
-    """GPU time. Autograd's thread takes about as long to wake, which "unqueued" includes."""
+    """GPU time; and by the clock, where waking autograd's thread takes about as long."""
     for dtype in bench.dtypes("float32", "bfloat16"):
         x = bench.normal(bench.count(26), dtype)
         native = min(bench.queued_time(both_passes(gelu, x, x.flip(0))) for _ in range(3))
@@ -60,6 +60,9 @@ def gradients(bench: Bench) -> None:
             if bench.wants(case := f"{dtype} {pieces}x{degree}"):
                 with bench.guard(case):
                     _gradient_row(bench, bench.row(case, "GELU", native), x, dtype, pieces, degree)
+        functions = gelu, pypace.Table(*random_table(16, 3, dtype))
+        exact, ours = (bench.clock_time(both_passes(f, x, x.flip(0))) for f in functions)
+        bench.row(f"{dtype} 16x3, by the clock", "GELU", exact).add("x Table", ours, 1.10)
 
 
 def _gradient_row(
@@ -77,7 +80,6 @@ def _gradient_row(
     target = 1.10 if pieces <= 256 and degree <= 7 else None
     add("x pwpa", partial(pwpa, coeffs=coeffs), [], target)
     add("x Table", table, [], target)
-    row.add("unqueued", bench.fastest(both_passes(table, x, grad)))
 
     target = {(16, 3): 1.3, (256, 3): 1.6}.get((pieces, degree))
     learnt, module = coeffs.clone().requires_grad_(), PwPA(table, trainable=True).to(bench.device)

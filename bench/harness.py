@@ -82,6 +82,9 @@ class Bench:
             return timing.on_host(call, 1, 0)
         return timing.on_host(call, self.options.repeats)
 
+    def clock_time(self, call: timing.Call) -> float:
+        return timing.by_clock(call, self.options.repeats) if self.on_gpu else self.host_time(call)
+
     def fastest(self, call: timing.Call) -> float:
         """For baselines: a disturbed one would flatter every ratio."""
         return min(self.time(call) for _ in range(3))

@@ -29,6 +29,10 @@ def calls(bench: Bench) -> None:
     row.add("out=", bench.host_time(partial(table, x, out=torch.empty_like(x))))
     row.add("strided", bench.host_time(partial(table, x[::2])))
 
+    module = partial(torch.nn.GELU(), x)
+    row = bench.row("PyTorch, as a module", "native", bench.host_time(module))
+    row.add("PwPA", bench.host_time(partial(pypace.torch.PwPA(table).to(bench.device), x)))
+
     with bench.guard("PyTorch with autograd"):
         leaf = x.clone().requires_grad_()
         row = bench.row("PyTorch, requires_grad", "native", bench.host_time(partial(gelu, leaf)))

@@ -39,6 +39,17 @@ def with_head_start(call: Call, repeats: int) -> float:
     return _median_interval(call, repeats)
 
 
+def by_clock(call: Call, repeats: int) -> float:
+    """The fastest of several runs of calls by the wall clock, until the GPU has finished."""
+
+    def run() -> None:
+        for _ in range(CALLS_IN_A_GRAPH):
+            call()
+        torch.cuda.synchronize()
+
+    return on_host(run, repeats, 0) / CALLS_IN_A_GRAPH
+
+
 def in_graph(call: Call, repeats: int) -> float:
     """Without the cost of launching."""
     call()
