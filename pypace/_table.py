@@ -17,7 +17,7 @@ from pypace._runtime.compilers import not_compiled
 from pypace._runtime.frame import host_values
 from pypace._runtime.plans import Plans
 from pypace._spec import algebra
-from pypace._spec.accuracy import Accuracy
+from pypace._spec.accuracy import Accuracy, checked_tolerance
 from pypace._spec.arguments import checked_count
 from pypace._spec.definition import Definition, is_exact_in
 from pypace._spec.dtypes import arithmetic_dtype
@@ -153,16 +153,14 @@ class Table:
         >>> Table([[1, 0, 0]], [1, 4]).inverse()([9.0])
         array([3.])
         """
-        if tol is not None and not 0 < tol < np.inf:
-            raise ValueError(f"tol is {tol}; expected a positive, finite number")
-        definition, max_error = inverse(self.definition, self._accuracy, tol)
+        definition, max_error = inverse(self.definition, self._accuracy, checked_tolerance(tol))
         return self.from_definition(definition, "abs", max_error)
 
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Arguments for `pwpa`: coeffs (N, D+1) in powers of x itself, and points (N+1,).
 
-        The coefficients are float64 where the table's dtype would lose accuracy. N is P, and the end
-        pieces extend, unless the mode "clamp" or "zero" adds constant pieces beyond them.
+        The coefficients are float64 where the table's dtype would lose accuracy. N is P, and the
+        end pieces extend, unless the mode "clamp" or "zero" adds constant pieces beyond them.
 
         Raises:
             ValueError: Even float64 would lose accuracy, or the table is periodic, range-reduced
@@ -196,6 +194,23 @@ class Table:
         9.0
         """
         return scipy.to_scipy(self.definition)
+
+    def source(self, name: str, language: str = "c") -> str:
+        """The table as a C function `float name(float x)` that needs no libpace.
+
+        It is `double` for a float64 table. The text compiles as C99, C++ and CUDA, and gives the
+        table's own bits.
+
+        Raises:
+            ValueError: C cannot have a function of this name, or the table has more than 65,536
+                coefficients.
+
+        >>> "double relu(double x)" in Table([[0, 0], [1, 0]], [-9, 0, 9]).source("relu")
+        True
+        """
+        from pypace._inline.c import source  # it would slow `import pypace`
+
+        return source(self.definition, name, language)
 
     def plot(self, f: Callable[[Any], Any] | None = None) -> Figure:
         """A matplotlib figure of the table, its points and, against `f`, its error.

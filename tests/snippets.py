@@ -9,7 +9,7 @@ import pytest
 
 OPTIONAL_PACKAGES = {
     *("cupy", "cupyx", "dask", "distributed", "jax", "matplotlib", "ml_dtypes"),
-    *("pandas", "torch", "transformers"),
+    *("onnx", "onnxruntime", "onnxscript", "pandas", "torch", "transformers", "triton", "xarray"),
 }
 
 

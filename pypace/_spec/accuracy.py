@@ -23,3 +23,13 @@ class Accuracy(NamedTuple):
     def rounding(self, sizes: Any) -> Any:
         """The error of rounding where the magnitudes of a piece's terms add up to these sizes."""
         return _ROUNDINGS * FORMATS[self.dtype].roundoff * sizes
+
+
+def checked_tolerance(tol: Any) -> float | None:
+    if tol is None:
+        return None
+    if not hasattr(tol, "__float__"):
+        raise TypeError(f"tol is {tol!r}; expected a number")
+    if not 0 < tol < np.inf:
+        raise ValueError(f"tol is {tol}; expected a positive, finite number")
+    return float(tol)

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pypace._inline.c import function_name
 from pypace._io.table_file import Contents, encode
 from pypace._table import Table
 from pypace.cli._header import c_header, c_identifier
 from pypace.hardware import to_words
 from pypace.hardware._hex_file import spell_words
 
-# Each gives a table's text, in which any C names begin with the given one.
+# Each gives a table's text, and makes any C names from the given text.
 FORMATS: dict[str, Callable[[Table, str], str]] = {
-    "c": c_header,
+    "c": lambda table, name: c_header(table, c_identifier(name)),
+    "inline": lambda table, name: table.source(function_name(name)),
     "pace": lambda table, _: spell_words(to_words(table).tolist()),
     "json": lambda t, _: encode(Contents(t.definition, t.error, t.max_error)).decode(),
 }
@@ -27,7 +29,7 @@ def spell(
 ) -> bytes:
     """The table in the chosen format, else in the one that the path's suffix stands for."""
     chosen = chosen or _SUFFIXES.get(Path(path).suffix.lower(), fallback)
-    return FORMATS[chosen](table, c_identifier(name or Path(path).stem)).encode()
+    return FORMATS[chosen](table, name or Path(path).stem).encode()
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def _parser() -> _Parser:
     add = export.add_argument
     add("table", help="a file from `pypace fit` or Table.save")
     add("--format", choices=list(FORMATS), help="default: by the output's suffix, else c")
-    add("--name", help="the header defines NAME_table() (default: from the file's name)")
+    add("--name", help="for the C function (default: the file's stem)")
     add("-o", "--output", metavar="FILE", help="default: standard output")
     return parser
 

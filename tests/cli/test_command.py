@@ -112,6 +112,12 @@ def test_any_name_becomes_a_plain_identifier(text, name, command, tmp_path):
     assert compile_against_libpace(source, tmp_path).exists()
 
 
+def test_the_inline_format_is_the_tables_source(command):
+    (table := pypace.fit("exp")).save("exp.json")
+    assert command("export exp.json --format inline") == (0, table.source("my_exp"), "")
+    assert command("export exp.json --format inline --name quick")[1] == table.source("quick")
+
+
 def test_export_prints_the_units_words(command):
     assert command("fit tanh --pieces 4 --arithmetic pace -o t.json")[0] == 0
     status, printed, _ = command("export t.json --format pace")
