@@ -36,6 +36,24 @@ def need_grad(values: Sequence[Any]) -> bool:
     return False
 
 
+def second_gradients(forward: Operator, call: Call, grads: Sequence[Any]) -> Sequence[Any]:
+    """The gradients of a backward kernel's inputs, through the rule that spells that kernel out."""
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # As views, inputs that are one tensor or depend on each other get separate gradients.
+        arrays = [
+            a if a is None else a.view_as(a) if a.requires_grad else a.detach().requires_grad_()
+            for a in call.arrays
+        ]
+        wanted = [array is not None for array in arrays[:-1]] + [False] * 3
+        firsts = forward.backward(call._replace(arrays=arrays[:-1]), wanted, arrays[-1])
+        pairs = zip(firsts, grads, strict=False)
+        total: Any = sum((f * grad).sum() for f, grad in pairs if not (f is None or grad is None))
+        given = [array for array in arrays if array is not None]
+        found = iter(torch.autograd.grad(total, given, create_graph=keeps_graph, allow_unused=True))
+    return [None if array is None else next(found) for array in arrays]
+
+
 def recorder(operator: Operator, base: type) -> Callable[..., Any]:
     """`record(run, call, *tensors)` gives `run(*call)` a place in the autograd graph.
 

@@ -192,6 +192,8 @@ def test_tracers_see_a_call_that_has_been_made_before(tracer):
     t, x, other = table(), values(9), values(9, seed=5)
     expected = t(other)
     if tracer == "jit":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this PyTorch has no TorchScript")
         traced = torch.jit.trace(lambda x: t(x), x)
     elif tracer == "pre-dispatch":
         traced = make_fx(lambda x: t(x), pre_dispatch=True)(x)

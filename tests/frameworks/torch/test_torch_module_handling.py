@@ -112,7 +112,8 @@ def test_a_frozen_module_calls_a_plan_and_does_not_save_it():
     unused, used = io.BytesIO(), io.BytesIO()
     torch.save(module, unused)
     # With the module's own numbers, these would be saved for the backward pass too.
-    assert [t is None for t in module(x).grad_fn.saved_tensors] == [False, True]
+    y = module(x)
+    assert [t is None for t in y.grad_fn.saved_tensors] == [False, True]
     torch.save(module, used)
     assert used.tell() == unused.tell()
     assert_equal(copy.deepcopy(module)(x), module(x))
