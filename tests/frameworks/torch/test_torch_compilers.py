@@ -62,7 +62,8 @@ def test_opcheck(torch_library):
     checked = check_operators(lambda x, c: pypace.pwpa(x, c, points), x, coeffs)
     checked |= check_operators(lambda c: pypace.pwpa(x, c, points, AoS=False), soa)
     checked |= check_operators(lambda x, gate: t(x[::2], gate=gate), x, values((3, 3), device))
-    assert checked == {"pypace::evaluate", "pypace::differentiate", "pypace::sum_terms"}
+    names = "evaluate", "evaluate_backward", "differentiate", "sum_terms"
+    assert checked == {f"pypace::{name}" for name in names}
 
 
 def test_one_graph_serves_every_shape_and_sees_changed_coefficients(torch_library):
