@@ -24,7 +24,7 @@ class Continuous:
     def solve(self, points: Floats, effort: Effort) -> Pieces:
         values = self._average_values(points)
         pieces = self._through(points, values, effort)
-        least_squares = self.problem.metric == "l2"
+        least_squares = self.problem.metric.squares
         too_large = not least_squares and pieces.coeffs.size > _MAX_LINEAR_PROGRAM
         if too_large or pieces.errors.max() <= 100 * self.problem.rounding:
             return pieces
@@ -63,10 +63,10 @@ class Continuous:
         basis = chebyshev_basis(samples.t, problem.degree + 1)
         unit = pieces.errors.max()
         residual = (samples.y - combine(pieces.coeffs, basis)) * samples.weights / unit
-        sizes = np.abs(values) if problem.metric == "rel" else np.ones(values.size)
+        sizes = np.abs(values) if problem.metric.relative else np.ones(values.size)
         sizes[self._fixed_values(values.size)] = 0
         design = _design_matrix(samples, basis, sizes)
-        solve = _least_squares if problem.metric == "l2" else _minimax
+        solve = _least_squares if problem.metric.squares else _minimax
         return np.asarray(solve(design, residual)[: values.size] * sizes * unit)
 
 

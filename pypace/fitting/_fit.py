@@ -89,7 +89,7 @@ def fit(
     _check_room(task, pieces, degree)
     if tol is None:
         require_within_limits(pieces or 1, degree or 0)
-    if arithmetic == "pace":
+    if task.arithmetic.is_hardware:
         dtype = "float32" if dtype is None else dtype
         check_unit(dtype_name(dtype), pieces or 1)
     form = None if dtype is None else FORMATS[require_supported(dtype_name(dtype), "the table")]
@@ -108,7 +108,7 @@ def fit(
         curve = fitter.curve(fitted.definition)
     if not math.isfinite(fitted.max_error):
         raise ValueError(f"the table overflows {fitted.definition.dtype} at x = {fitted.where}")
-    return Table.from_definition(fitted.definition, task.metric, fitted.max_error, curve)
+    return Table.from_definition(fitted.definition, task.metric.name, fitted.max_error, curve)
 
 
 def _check_room(task: Task, pieces: int | None, degree: int | None) -> None:

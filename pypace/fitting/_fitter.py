@@ -43,7 +43,7 @@ class Fitter:
         self.task = task
         self.progress = progress
         self.target = Target(task.function, task.low, task.high, progress)
-        self.survey = survey(self.target, task.metric == "rel")
+        self.survey = survey(self.target, task.metric.relative)
         breaks = self.survey.breaks
         self.jumps_at_end = bool(breaks.size and breaks[-1] == task.high)
 
@@ -81,7 +81,7 @@ class Fitter:
 
     def best_fit(self, pieces: int, degree: int, forms: list[Format]) -> Fitted:
         """In the first of `forms`, unless its range cannot hold the coefficients."""
-        scale = 1.0 if self.task.metric == "rel" else self.survey.largest
+        scale = 1.0 if self.task.metric.relative else self.survey.largest
         for form in forms:
             fitted = self.fit(pieces, degree, form)
             rounding = _MAX_ROUNDINGS * form.roundoff * scale
@@ -121,7 +121,7 @@ class Fitter:
         else:
             pieces = problem.solve(points[:-1], points[1:], effort)
         ideal_error = float(problem.peak_errors(pieces).max())
-        if task.arithmetic == "pace":
+        if task.arithmetic.is_hardware:
             self.progress.stage = f"searching {form.name} coefficients"
             definition = unit_definition(task, problem, pieces, max_pieces, form)
             points = np.union1d(points, definition.points.clip(task.low, task.high))
@@ -131,10 +131,10 @@ class Fitter:
         definition = replace(definition, coeffs=np.pad(definition.coeffs, padding))
 
         self.progress.stage = "measuring the error"
-        gauge = Gauge(definition, self.target.on(*task.measured_range(form)), task.metric == "rel")
+        gauge = Gauge(definition, self.target.on(*task.measured_range(form)), task.metric.relative)
         found = gauge.measure(points, self.survey.landmarks, ideal_error)
         error = found.error
-        if task.arithmetic == "wide" and form.bits > 16 and error < ideal_error:
+        if not task.arithmetic.is_hardware and form.bits > 16 and error < ideal_error:
             # Wider inputs fall between those of the dtype, and meet the pieces' own error.
             error = ideal_error if ideal_error > 16 * problem.rounding else error
         return Fitted(definition, error, found.where, ideal_error)

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
 
+from pypace.fitting._metrics import Metric
 from pypace.fitting._remez import chebyshev_basis, combine, least_squares, minimax
 from pypace.fitting._survey import Survey
 from pypace.fitting._target import Target
@@ -61,22 +62,21 @@ class Problem:
     target: Target
     survey: Survey
     degree: int
-    metric: str
+    metric: Metric
     tails: tuple[Line | None, Line | None] = (None, None)  # fixed polynomials of the end pieces
     fineness: int = 1  # multiplies the nodes
 
     @property
     def order(self) -> float:
-        """A narrow piece's error goes as its width to this power."""
-        return self.degree + (1.5 if self.metric == "l2" else 1.0)
+        return self.metric.order(self.degree)
 
     @property
     def scale(self) -> float:
         """The error of a table that misses f by f's own size."""
-        if self.metric == "rel":
+        if self.metric.relative:
             return 1.0
         width = self.target.high - self.target.low
-        return float(self.survey.largest * (np.sqrt(width) if self.metric == "l2" else 1.0))
+        return float(self.survey.largest * (np.sqrt(width) if self.metric.squares else 1.0))
 
     @property
     def rounding(self) -> float:
@@ -86,7 +86,7 @@ class Problem:
     @property
     def noise(self) -> float:
         """Errors below this are rounding, ours or f's own."""
-        largest = 1.0 if self.metric == "rel" else self.survey.largest or 1.0
+        largest = 1.0 if self.metric.relative else self.survey.largest or 1.0
         return max(EPSILON, self.survey.noise / largest) * self.scale
 
     def solve(
@@ -105,9 +105,9 @@ class Problem:
 
     def peak_errors(self, pieces: Pieces) -> Floats:
         """Each piece's largest error, which for least squares is not the one it was chosen by."""
-        if self.metric != "l2":
+        if not self.metric.squares:
             return pieces.errors
-        samples = replace(self, metric="abs").sample(pieces.low, pieces.high, SEARCH)
+        samples = replace(self, metric=self.metric.peak).sample(pieces.low, pieces.high, SEARCH)
         return np.asarray(np.abs(pieces.at(samples.x) - samples.y).max(axis=1))
 
     def _solve_batch(
@@ -124,11 +124,10 @@ class Problem:
             coeffs[:, :2] = ends @ [[0.5, -0.5], [0.5, 0.5]]
             y, free = samples.y - combine(coeffs, basis), bubbles(basis)
         y *= weights
-        if self.metric != "abs":
-            free = free * weights[:, None]
+        free *= weights[:, None]
         size = np.abs(y).max(axis=1, keepdims=True)
         size[size == 0] = 1
-        if self.metric == "l2":
+        if self.metric.squares:
             found, errors = least_squares(free, y / size)
         elif ends is None:
             found, errors = minimax(t, free, y / size, effort.slack, effort.exchanges)
@@ -147,7 +146,7 @@ class Problem:
             if tail is not None:
                 slope, intercept = tail
                 missed = (samples.y[rows] - slope * samples.x[rows] - intercept) * weights[rows]
-                errors[rows] = np.linalg.norm(missed, 2 if self.metric == "l2" else np.inf, axis=1)
+                errors[rows] = self.metric.total(missed)
                 coeffs[rows] = 0
                 coeffs[rows, 0] = slope * (low[rows] + high[rows]) / 2 + intercept
                 coeffs[rows, 1:2] = (slope * (high[rows] - low[rows]) / 2)[:, None]
@@ -159,7 +158,7 @@ class Problem:
         # A point belongs to the piece on its right, which matters at a jump.
         open_ended = (high < self.target.high) | np.isin(high, self.survey.breaks[-1:])
         last = np.where(open_ended & (low < high), np.nextafter(high, low), high)[:, None]
-        if self.metric == "l2":
+        if self.metric.squares:
             edges = self._add_landmarks(start + width * np.linspace(0, 1, 4), effort)
             nodes, node_weights = _gauss_rule(self.degree + 4)
             steps = np.diff(edges, axis=1)[..., None]
@@ -174,7 +173,7 @@ class Problem:
             x[:, -1:] = last
             x = self._add_landmarks(x, effort)
             y = self.target(x)
-            weights = 1 / np.abs(y) if self.metric == "rel" else np.ones((low.size, 1))
+            weights = self.metric.factors(y)
         return Samples(x, _to_unit_interval(x, low, high), y, weights)
 
     def _add_landmarks(self, x: Floats, effort: Effort) -> Floats:

@@ -85,7 +85,7 @@ def local_form(problem: Problem, pieces: Pieces, form: Format) -> tuple[Floats, 
     half = (pieces.high - pieces.low) / 2
     x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * problem.degree + 3)
     ideal = pieces.at(x)
-    weights = 1 / np.abs(ideal) if problem.metric == "rel" else np.ones(x.shape)
+    weights = problem.metric.factors(ideal)
     plain_loss, local_loss = (
         (_loss(coeffs, shifted, ideal, form) * weights).max(axis=1)
         for coeffs, shifted in ((plain, x), (local, x - origins[:, None]))

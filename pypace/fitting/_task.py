@@ -10,13 +10,14 @@ import numpy as np
 
 from pypace._runtime.frame import host_values
 from pypace._spec.arguments import require_choice
+from pypace._spec.arithmetics import Arithmetic, arithmetic_named
 from pypace._spec.floats import Format
 from pypace._spec.modes import OUTSIDE
 from pypace._spec.reductions import REDUCED_RANGES
+from pypace.fitting._metrics import ABSOLUTE, RELATIVE, Metric, metric_named
 from pypace.fitting._named import NAMED, TAILS_EXACT_BEYOND
 from pypace.fitting._types import Floats, Line
 
-METRICS = ("abs", "rel", "l2")
 _TAILS_MEASURED_TO = 128.0
 
 
@@ -25,11 +26,11 @@ class Task:
     function: Callable[..., Any]
     low: float  # the pieces are fitted on [low, high]
     high: float
-    metric: str
+    metric: Metric
     partition: str | Floats
     continuous: bool
     outside: str
-    arithmetic: str
+    arithmetic: Arithmetic
     tails: tuple[Line | None, Line | None] = (None, None)
     reduction: str | None = None
 
@@ -64,10 +65,10 @@ def describe_task(
     outside: str | None,
     arithmetic: str,
 ) -> Task:
-    require_choice(error, (None, *METRICS), "error")
+    metric = None if error is None else metric_named(error)
     require_choice(outside, (None, *OUTSIDE), "outside")
-    require_choice(arithmetic, ("wide", "pace"), "arithmetic")
-    if arithmetic == "pace":
+    evaluation = arithmetic_named(arithmetic)
+    if evaluation.is_hardware:
         if outside not in (None, "extend"):
             raise ValueError(f"outside is {outside!r}, but the hardware unit always extends")
         outside = "extend"
@@ -76,19 +77,19 @@ def describe_task(
     else:
         partition = _checked_points(partition)
 
-    function = _look_up(f)
+    metric_or_default, outside_or_default = metric or ABSOLUTE, outside or "nan"
     task = Task(
-        function,
+        _look_up(f),
         0.0,
         0.0,
-        error or "abs",
+        metric_or_default,
         partition,
         bool(continuous),
-        outside or "nan",
-        arithmetic,
+        outside_or_default,
+        evaluation,
     )
     if domain is None and isinstance(f, str):
-        task = _on_whole_line(task, f, error, outside)
+        task = _on_whole_line(task, f, metric, outside)
     elif domain is None and isinstance(partition, str):
         raise ValueError("a callable needs a domain: fit(f, (a, b))")
     else:
@@ -110,20 +111,20 @@ def _look_up(f: Any) -> Callable[..., Any]:
     return NAMED[f].function
 
 
-def _on_whole_line(task: Task, name: str, error: str | None, outside: str | None) -> Task:
+def _on_whole_line(task: Task, name: str, metric: Metric | None, outside: str | None) -> Task:
     if outside == "periodic":
         raise ValueError(f"outside='periodic' needs a domain; without one {name} has no outside")
     task = replace(task, outside="extend")
     named = NAMED[name]
-    if name in REDUCED_RANGES and not (name == "exp" and task.arithmetic == "pace"):
-        if error not in (None, "rel"):
+    if name in REDUCED_RANGES and not (name == "exp" and task.arithmetic.is_hardware):
+        if metric and not metric.relative:
             raise ValueError(
                 f"on the whole real line only the relative error of {name} is bounded; "
-                f"error={error!r} needs a domain"
+                f"error={metric.name!r} needs a domain"
             )
         low, high = REDUCED_RANGES[name]
-        return replace(task, low=low, high=high, metric="rel", reduction=name)
-    if error == "rel":
+        return replace(task, low=low, high=high, metric=RELATIVE, reduction=name)
+    if task.metric.relative:
         raise ValueError(
             f"a relative error needs a domain here, because {name} reaches or tends to zero"
         )

@@ -81,7 +81,7 @@ class _Search:
 
     def degrees(self) -> Iterator[int]:
         """Those worth trying, best first."""
-        if self.task.arithmetic == "pace":  # higher powers of x itself mostly add rounding
+        if self.task.arithmetic.is_hardware:  # higher powers of x itself mostly add rounding
             yield from (2, 3, 4)
         elif not isinstance(self.task.partition, str):
             yield from (*range(1, 12), *_LAST_RESORTS)
@@ -104,9 +104,9 @@ class _Search:
         if not isinstance(task.partition, str):
             fitted = self.fitter.fit(limit, degree, form)
             return fitted if self.record(fitted) else self._blame(fitted) or Shortfall.PIECES
-        if task.arithmetic == "pace":
+        if task.arithmetic.is_hardware:
             return self._double_pieces(degree, form, self.cap or _MAX_UNIT_PIECES)
-        independent = not (task.continuous or task.metric == "l2" or self.fitter.jumps_at_end)
+        independent = not (task.continuous or task.metric.squares or self.fitter.jumps_at_end)
         outcome = None
         if task.free_points and independent:
             outcome = self._cover_greedily(degree, form, limit)
@@ -114,7 +114,7 @@ class _Search:
 
     def _problem(self, degree: int) -> Problem:
         problem = self.fitter.problem(degree)
-        return replace(problem, metric="abs") if problem.metric == "l2" else problem
+        return replace(problem, metric=problem.metric.peak)
 
     def _level(self, degree: int) -> float:
         """The goal, as far as float64 can tell."""
@@ -171,7 +171,7 @@ class _Search:
         pieces = min(self._estimate(degree), limit, _MAX_FIRST_PIECES)
         failed, met, previous = self.task.min_pieces - 1, None, None
         for _ in range(_MAX_TRIALS):
-            room = 0.0 if self.task.metric == "l2" or form.bits < 53 else self.goal * _SEARCH_MARGIN
+            room = 0.0 if self.task.metric.squares or form.bits < 53 else self.goal * _SEARCH_MARGIN
             fitted = self.fitter.fit(pieces, degree, form, enough=room)
             left_for_pieces = max(self.goal - fitted.max_error + fitted.ideal_error, self.goal / 16)
             wanted = pieces * min(fitted.ideal_error / left_for_pieces, 1e300) ** (1 / order)

@@ -39,7 +39,7 @@ def propose(
         enough = np.flatnonzero(ideal_errors[row] < floor / 100)
         hopeful[enough[1:]] = False  # a higher degree has nothing left to gain
         size = (
-            np.abs(inputs.y[begins[row] : lasts[row] + 1]).min() if problem.metric == "rel" else 1
+            np.abs(inputs.y[begins[row] : lasts[row] + 1]).min() if problem.metric.relative else 1
         )
         jittered = np.zeros((count, ideal_errors.shape[1]))
         degrees = np.flatnonzero(hopeful)

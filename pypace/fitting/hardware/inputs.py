@@ -29,7 +29,7 @@ class Inputs:
             x = np.unique(form.nearest(x).clip(form.up(low), form.down(high)))
         self.x, self.y = x, problem.target(x)
         self.weights = np.ones(x.size)
-        if problem.metric == "rel":
+        if problem.metric.relative:
             self.weights = np.where(np.abs(self.y) < form.least_normal, 0, 1 / np.abs(self.y))
         # Each cell's first input, and then the count of inputs.
         self.starts = np.union1d(np.searchsorted(x, cell_ends, side="right"), [0, x.size])

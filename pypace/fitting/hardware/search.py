@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from pypace._spec.arithmetics import PACE
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import holder
 from pypace._spec.floats import Format
@@ -30,7 +29,7 @@ def unit_definition(
     movable = task.free_points
     # The unit's ties go left, where the ideal pieces' go right.
     bounds = form.before(ideal.low[1:]) if movable else form.nearest(ideal.low[1:])
-    if task.metric != "l2" and not task.continuous:
+    if not task.metric.squares and not task.continuous:
         most = pieces if movable else None
         coeffs, bounds = _search(problem, form, coeffs, bounds, ideal.errors.max(), most)
 
@@ -45,7 +44,7 @@ def unit_definition(
     if task.reduction is not None:  # only zero is below this eps
         eps, at_zero = form.least, 0.0 if task.reduction == "sqrt" else np.inf
     coeffs, points = (array.astype(holder(form.name)) for array in (coeffs, points))
-    modes = Modes("extend", task.reduction, PACE, eps, at_zero)
+    modes = Modes("extend", task.reduction, task.arithmetic, eps, at_zero)
     return Definition(coeffs, points, None, form.name, modes)
 
 

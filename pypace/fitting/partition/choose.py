@@ -64,14 +64,14 @@ def optimal_points(
         return bool(partition.error > min(bound, _strain(problem, partition)) * _NEAR_OPTIMAL)
 
     def score(partition: Partition) -> float:
-        return float(np.linalg.norm(partition.errors, 2 if problem.metric == "l2" else np.inf))
+        return float(problem.metric.total(partition.errors))
 
     errors_of = coupled or independent
     best = balance(errors_of, density, problem.order, pieces, anchors, exact, enough)
     if anchors.size > 2 and in_doubt(best):  # a mild kink may not deserve a point
         free = balance(errors_of, density, problem.order, pieces, ends, np.array([False]), enough)
         best = min(best, free, key=score)
-    if coupled is None and problem.metric == "l2":
+    if coupled is None and problem.metric.squares:
         return _descend(problem, best)
     if coupled is None and in_doubt(best):
         if breaks.size or pieces <= _MAX_LOCAL_PIECES:
@@ -141,7 +141,7 @@ def uniform_points(problem: Problem, pieces: int) -> Floats:
     left, right = problem.tails
     if left is None:
         return np.unique(np.linspace(low, high, pieces + 1))
-    problem = replace(problem, metric="abs")
+    problem = replace(problem, metric=problem.metric.peak)
     inner = pieces - 1 - (right is not None)
     x = np.linspace(low, high, 12289)
     y = problem.target(x)
