@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pypace._runtime.compilers import not_compiled
+from pypace._spec.accuracy import checked_tolerance
 from pypace._spec.arguments import checked_count, dtype_name
 from pypace._spec.dtypes import require_supported
 from pypace._spec.floats import FORMATS
@@ -16,7 +18,7 @@ from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.fitting._fitter import Fitter
 from pypace.fitting._progress import Progress
-from pypace.fitting._task import Task, describe_task
+from pypace.fitting._task import Task, checked_shape, describe_task
 from pypace.fitting._tolerance import meet_tolerance
 from pypace.hardware._words import check_unit
 
@@ -39,6 +41,11 @@ def fit(
     outside: str | None = None,
     dtype: Any = None,
     arithmetic: str = "wide",
+    weight: Callable[..., Any] | None = None,
+    smooth: int = 0,
+    monotone: bool = False,
+    exact_at: Any = (),
+    max_calls: int | None = None,
 ) -> Table:
     """The table with the least error for its size, or a quick one that meets a tolerance.
 
@@ -55,15 +62,21 @@ def fit(
             "abs".
         partition: "optimal", "uniform", or the (P+1,) points themselves.
         continuous: Make neighbouring pieces meet.
-        outside: What x beyond the domain gets: "nan" (the default), "extend", "clamp" or
-            "periodic".
+        outside: What x beyond the domain gets: "nan" (the default), "extend", "clamp", "zero"
+            or "periodic".
         dtype: Of the stored table. The default is float32, or float64 where float32 cannot meet
             `tol` or hold the domain or f.
         arithmetic: "wide", or "pace" for a table of the PACE hardware unit.
+        weight: A callable w(x) >= 0. "l2" then minimises the integral of w e^2, and the other
+            metrics the largest w |e|. `max_error` and `tol` stay unweighted.
+        smooth: Make the value and this many derivatives continuous.
+        monotone: Never turn against f's direction. f must be monotone itself.
+        exact_at: Points at which the table gives f, correctly rounded.
+        max_calls: Evaluate f at no more points than this, and never twice at one.
 
     Raises:
-        ValueError: f is not finite on the domain, `tol` cannot be met, or an option is wrong. The
-            message says where and why.
+        ValueError: f is not finite on the domain, `tol`, `max_calls` or a constraint cannot be
+            met, or an option is wrong. The message says where and why.
 
     >>> gelu = fit("gelu", pieces=16, degree=3)
     >>> gelu.max_error < 2e-5
@@ -71,11 +84,20 @@ def fit(
     >>> fit(math.sin, (0, 10), tol=1e-12).dtype
     'float64'
     """
-    task = describe_task(f, domain, error, partition, continuous, outside, arithmetic)
-    if tol is not None and not hasattr(tol, "__float__"):
-        raise TypeError(f"tol is {tol!r}; expected a number")
-    if tol is not None and not 0 < tol < math.inf:
-        raise ValueError(f"tol is {tol}; expected a positive, finite number")
+    task = describe_task(
+        f,
+        domain,
+        error=error,
+        partition=partition,
+        outside=outside,
+        arithmetic=arithmetic,
+        shape=checked_shape(continuous, smooth, monotone),
+        monotone=bool(monotone),
+        exact_at=exact_at,
+        weight=weight,
+        max_calls=max_calls,
+    )
+    tol = checked_tolerance(tol)
     if not isinstance(task.partition, str):
         given = task.partition.size - 1
         if pieces is not None and (pieces < given or (pieces > given and tol is None)):
@@ -83,28 +105,29 @@ def fit(
         pieces = given
     if tol is None:
         pieces = _DEFAULT_PIECES if pieces is None else pieces
-        degree = _DEFAULT_DEGREE if degree is None else degree
+        degree = max(_DEFAULT_DEGREE, task.min_degree) if degree is None else degree
     pieces = None if pieces is None else checked_count(pieces, "pieces", 1, MAX_PIECES)
     degree = None if degree is None else checked_count(degree, "degree", 0, MAX_DEGREE)
     _check_room(task, pieces, degree)
     if tol is None:
         require_within_limits(pieces or 1, degree or 0)
-    if task.arithmetic.is_hardware:
+    if task.modes.arithmetic.is_hardware:
         dtype = "float32" if dtype is None else dtype
         check_unit(dtype_name(dtype), pieces or 1)
     form = None if dtype is None else FORMATS[require_supported(dtype_name(dtype), "the table")]
 
     with closing(Progress()) as progress, np.errstate(all="ignore"):
-        fitter = Fitter(task, progress)
+        fitter = Fitter(task, progress, form, tol)
         forms = fitter.default_formats() if form is None else [form]
         if reason := fitter.refuse_format(forms[0]):
             raise ValueError(reason)
-        if tol is not None:
-            fitted = meet_tolerance(fitter, float(tol), pieces, degree, forms)
-        else:
+        if tol is None:
             assert pieces is not None
             assert degree is not None
-            fitted = fitter.best_fit(pieces, degree, forms)
+            search = partial(fitter.best_fit, pieces, degree, forms)
+        else:
+            search = partial(meet_tolerance, fitter, tol, pieces, degree, forms)
+        fitted = fitter.checked(search)
         curve = fitter.curve(fitted.definition)
     if not math.isfinite(fitted.max_error):
         raise ValueError(f"the table overflows {fitted.definition.dtype} at x = {fitted.where}")
@@ -112,12 +135,13 @@ def fit(
 
 
 def _check_room(task: Task, pieces: int | None, degree: int | None) -> None:
-    if pieces is not None and pieces < task.min_pieces:
+    if pieces is not None and pieces < task.min_pieces(MAX_DEGREE if degree is None else degree):
         raise ValueError(
             f"pieces={pieces} leaves no room for the tails, which count among the pieces; "
             "allow more, or give a domain"
         )
     if degree is not None and degree < task.min_degree:
-        if task.continuous:
-            raise ValueError("continuous=True needs a degree of 1 or more")
+        if (smooth := task.shape.smooth) >= 0:
+            asked = f"smooth={smooth}" if smooth else "continuous=True"
+            raise ValueError(f"{asked} needs a degree of {smooth + 1} or more")
         raise ValueError("degree=0 leaves no room for a sloping tail; raise it, or give a domain")

@@ -1,46 +1,56 @@
-"""A stored table's largest error, found by running it through libpace in its own dtype."""
+"""A stored table's largest error, found by running it through libpace."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from pypace._spec.definition import Definition, evaluate_in_dtype
-from pypace._spec.floats import FORMATS
-from pypace.fitting._target import Target
-from pypace.fitting._types import Floats
+from pypace._spec.definition import Definition
+from pypace._spec.floats import Format
+from pypace.fitting._storing import evaluator
+from pypace.fitting._types import Floats, Function
 
 _SCATTERED = 1 << 15
+_EVEN_INTERVALS = 512
 _PER_LANDMARK = 8
 _PIECES_AT_A_TIME = 4096
 _SUSPECTS = 128  # the worst inputs so far, around each of which the next round looks
-_PER_SUSPECT = 96
 _ZOOM = (8, 2, 0.25, 0.01)  # how far around, in gaps between the first inputs
 _ZOOM_ON_ROUNDING = (512, 128, 32) * 3
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     error: float
     where: float
 
 
 @dataclass(frozen=True)
 class Gauge:
+    """Measures a table on the inputs in [low, high] that have the dtype `form`."""
+
     definition: Definition
-    target: Target
+    form: Format
+    low: float
+    high: float
     relative: bool
+    function: Function  # what guides the search for the worst inputs
+    truth: Function  # what judges them
+
+    @cached_property
+    def _table(self) -> Function:
+        return evaluator(self.definition, self.form)
 
     def measure(self, points: Floats, landmarks: Floats, ideal_error: float) -> Measurement:
         """Try every input if they are few, else search. `points` are the pieces' finite ends."""
-        form = FORMATS[self.definition.dtype]
-        x = form.every_float(self.target.low, self.target.high)
+        x = self.form.every_float(self.low, self.high)
         if x is not None:
-            errors = self._errors(x)
+            errors = self._errors(x, self.truth)
             return Measurement(float(errors.max()), float(x[errors.argmax()]))
 
         rng = np.random.default_rng(0)
-        scattered = np.linspace(self.target.low, self.target.high, _SCATTERED // 8 + 1)
-        groups = [self._scatter(edges, _PER_LANDMARK, rng) for edges in (scattered, landmarks)]
+        even = np.linspace(self.low, self.high, _EVEN_INTERVALS + 1)
+        groups = [self._scatter(edges, _PER_LANDMARK, rng) for edges in (even, landmarks)]
         terms = min(self.definition.coeffs.shape[1], 32)
         per_piece = terms * int(np.clip(_SCATTERED / points.size, 12, 64))
         for start in range(0, points.size - 1, _PIECES_AT_A_TIME):
@@ -48,30 +58,29 @@ class Gauge:
             groups.append(self._scatter(edges, per_piece, rng))
         suspects = _worst(np.hstack(groups))
         unseen = 0.0
-        if suspects[0].max() > 1.02 * ideal_error:
+        if suspects[0].max() > 1.02 * ideal_error and self.form.name == self.definition.dtype:
             # Rounding errors peak where several happen to add up. Rarer inputs still exceed the
             # worst one seen, by less than it exceeds the other suspects.
-            suspects = self._zoom(suspects, _ZOOM_ON_ROUNDING, rng)
+            suspects = self._zoom(suspects, _ZOOM_ON_ROUNDING, 96, rng)
             worst = suspects[0].max()
             unseen = min(np.ptp(suspects[0]) / 2, (worst - ideal_error) / 12)
-        suspects = self._zoom(suspects, _ZOOM, rng)
-        error, where, _ = suspects[:, suspects[0].argmax()]
-        return Measurement(float(error + np.nan_to_num(unseen)), float(where))
+        x = self._zoom(suspects, _ZOOM, 24, rng)[1]
+        errors = self._errors(x, self.truth)
+        return Measurement(float(errors.max() + np.nan_to_num(unseen)), float(x[errors.argmax()]))
 
     def _zoom(
-        self, suspects: Floats, reaches: tuple[float, ...], rng: np.random.Generator
+        self, suspects: Floats, reaches: tuple[float, ...], count: int, rng: np.random.Generator
     ) -> Floats:
         for reach in reaches:
             _, x, gaps = suspects[:, :, None]
-            x = x + gaps * reach * rng.uniform(-1, 1, (x.size, _PER_SUSPECT))
+            x = x + gaps * reach * rng.uniform(-1, 1, (x.size, count))
             both = np.hstack([suspects, self._try(x, gaps)])
             suspects = _worst(both[:, np.unique(both[1], return_index=True)[1]])
         return suspects
 
     def _scatter(self, edges: Floats, count: int, rng: np.random.Generator) -> Floats:
         """Suspects from each interval: its first and last inputs, and `count` more between."""
-        form = FORMATS[self.definition.dtype]
-        low, high = edges[:-1, None], edges[1:, None]
+        form, low, high = self.form, edges[:-1, None], edges[1:, None]
         angles = (np.arange(count) + rng.random((low.size, count))) * (np.pi / count)
         inner = low + (high - low) * np.sin(angles / 2) ** 2
         x = np.hstack([form.up(low), inner, form.before(high), form.down(high)])
@@ -79,15 +88,14 @@ class Gauge:
 
     def _try(self, x: Floats, gaps: Floats) -> Floats:
         """The worst of these inputs, as rows of errors, inputs and gaps to their neighbours."""
-        form = FORMATS[self.definition.dtype]
         gaps = np.broadcast_to(gaps, x.shape).ravel()
-        x = form.nearest(x.ravel()).clip(form.up(self.target.low), form.down(self.target.high))
-        return _worst(np.stack([self._errors(x), x, gaps]))
+        x = self.form.nearest(x.ravel()).clip(self.form.up(self.low), self.form.down(self.high))
+        errors = self._errors(x, self.function)
+        worst = np.argpartition(errors, -min(_SUSPECTS, x.size))[-_SUSPECTS:]
+        return np.stack([errors[worst], x[worst], gaps[worst]])
 
-    def _errors(self, x: Floats) -> Floats:
-        form = FORMATS[self.definition.dtype]
-        y = self.target(x)
-        result = evaluate_in_dtype(self.definition, x).astype(np.float64)
+    def _errors(self, x: Floats, f: Function) -> Floats:
+        form, y, result = self.form, f(x), self._table(x)
         errors = np.abs(result - y)
         if self.relative:
             size = np.abs(y)

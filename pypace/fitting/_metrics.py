@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pypace._spec.arguments import require_choice
-from pypace.fitting._types import LEAST_NORMAL, Floats
+from pypace.fitting._types import LEAST_NORMAL, Floats, Indices
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Metric:
     def total(self, errors: Floats, axis: int = -1) -> Floats:
         """The joint error of the nodes or pieces along an axis."""
         return np.asarray(np.linalg.norm(errors, 2 if self.squares else np.inf, axis=axis))
+
+    def totals(self, errors: Floats, starts: Indices) -> Floats:
+        """The joint error of each run along the last axis. The runs begin at `starts`."""
+        if self.squares:
+            return np.sqrt(np.add.reduceat(errors * errors, starts, axis=-1))
+        return np.maximum.reduceat(errors, starts, axis=-1)
 
 
 ABSOLUTE = Metric("abs")

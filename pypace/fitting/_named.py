@@ -1,21 +1,32 @@
 """The functions that `fit` knows by name, and how each is carried to the whole real line."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
-from pypace.fitting._types import Floats, Line
+from pypace.fitting._shape import Seam, Tail
+from pypace.fitting._types import Floats, Function
 
 TAILS_EXACT_BEYOND = 48.0  # |x| past which every activation is its asymptote, to float64
 
 
 @dataclass(frozen=True)
 class Named:
-    function: Callable[[Floats], Floats]
-    tails: tuple[Line, Line] | None = None  # the others have range reduction
+    function: Function
+    tails: tuple[Tail, Tail] | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # the range that its table must stay in
+    seam: Seam | None = None  # that of its range reduction, if it has no tails
+
+
+def softmax_weight(x: Floats) -> Floats:
+    """How much an error in exp(x) matters to softmax.
+
+    The KL divergence adds up e^2 / exp(x) over a row, which asks for exp(-x / 2), and a little more
+    because small values are the most common. Below -15 a long row adds up to almost nothing.
+    """
+    return np.exp(-0.6 * np.maximum(x, -15))
 
 
 def _gelu_tanh(x: Floats) -> Floats:
@@ -23,24 +34,27 @@ def _gelu_tanh(x: Floats) -> Floats:
     return np.asarray(x * special.expit(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
 
 
-_ZERO, _ONE, _MINUS_ONE, _IDENTITY = (0.0, 0.0), (0.0, 1.0), (0.0, -1.0), (1.0, 0.0)
+_ZERO, _ONE, _MINUS_ONE, _IDENTITY = Tail(0, 0), Tail(0, 1), Tail(0, -1), Tail(1, 0)
+_POSITIVE = (0, math.inf)
 _RAMP = (_ZERO, _IDENTITY)
 
 NAMED = {
     "gelu": Named(lambda x: x * special.ndtr(x), _RAMP),
     "gelu_tanh": Named(_gelu_tanh, _RAMP),
     "silu": Named(lambda x: x * special.expit(x), _RAMP),
-    "sigmoid": Named(special.expit, (_ZERO, _ONE)),
-    "tanh": Named(np.tanh, (_MINUS_ONE, _ONE)),
-    "erf": Named(special.erf, (_MINUS_ONE, _ONE)),
-    "softplus": Named(lambda x: np.logaddexp(0, x), _RAMP),
+    "sigmoid": Named(special.expit, (_ZERO, _ONE), (0, 1)),
+    "tanh": Named(np.tanh, (_MINUS_ONE, _ONE), (-1, 1)),
+    "erf": Named(special.erf, (_MINUS_ONE, _ONE), (-1, 1)),
+    "softplus": Named(lambda x: np.logaddexp(0, x), _RAMP, _POSITIVE),
     "mish": Named(lambda x: x * np.tanh(np.logaddexp(0, x)), _RAMP),
-    "elu": Named(lambda x: np.where(x > 0, x, np.expm1(x)), (_MINUS_ONE, _IDENTITY)),
-    "relu": Named(lambda x: np.maximum(x, 0), _RAMP),
-    "leaky_relu": Named(lambda x: np.maximum(x, 0.01 * x), ((0.01, 0.0), _IDENTITY)),
+    "elu": Named(
+        lambda x: np.where(x > 0, x, np.expm1(x)), (_MINUS_ONE, _IDENTITY), (-1, math.inf)
+    ),
+    "relu": Named(lambda x: np.maximum(x, 0), _RAMP, _POSITIVE),
+    "leaky_relu": Named(lambda x: np.maximum(x, 0.01 * x), (Tail(0.01, 0), _IDENTITY)),
     "hardswish": Named(lambda x: x * (np.clip(x + 3, 0, 6) / 6), _RAMP),
-    "exp": Named(np.exp),
-    "reciprocal": Named(np.reciprocal),
-    "sqrt": Named(np.sqrt),
-    "rsqrt": Named(lambda x: 1 / np.sqrt(x)),
+    "exp": Named(np.exp, bounds=_POSITIVE, seam=Seam(2, 1)),
+    "reciprocal": Named(np.reciprocal, seam=Seam(0.5, 2)),
+    "sqrt": Named(np.sqrt, seam=Seam(2, 4)),
+    "rsqrt": Named(lambda x: 1 / np.sqrt(x), seam=Seam(0.5, 4)),
 }

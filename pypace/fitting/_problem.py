@@ -1,26 +1,33 @@
-"""What a piece costs, and its best polynomial, under one degree and one measure of error."""
+"""The best polynomials on given intervals, for one function, degree, metric and shape."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
 
-from pypace.fitting._metrics import Metric
+from pypace.fitting._metrics import ABSOLUTE, Metric
+from pypace.fitting._pieces import Pieces, to_unit_interval
 from pypace.fitting._remez import chebyshev_basis, combine, least_squares, minimax
-from pypace.fitting._survey import Survey
-from pypace.fitting._target import Target
-from pypace.fitting._types import EPSILON, Floats, Line
+from pypace.fitting._shape import Pin, Shape, Tail
+from pypace.fitting._spline import MAX_PROGRAMME, fit_spline
+from pypace.fitting._types import EPSILON, Floats
+from pypace.fitting.survey.explore import Survey
+from pypace.fitting.survey.weight import Weight
 
 _BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
 _LANDMARKS_PER_BATCH = 2048
+_NEAR_A_ZERO = 1e-3  # of a piece's width; nearer than this, a relative error is mostly rounding
+_SLIGHT_OVERSHOOT = 0.02  # of the error; storing the pieces removes an overshoot this small
 
 
 @dataclass(frozen=True)
 class Effort:
+    """How carefully the polynomials are solved for."""
+
     nodes_per_term: int
-    landmarks: int  # at most in each interval, unless there are few intervals
-    exchanges: int  # of Remez, at most
+    landmarks: int  # the most in each interval, unless there are few intervals
+    exchanges: int  # the most that Remez makes
     slack: float  # how far above the least error Remez may stop
 
 
@@ -30,69 +37,73 @@ FINAL = Effort(nodes_per_term=48, landmarks=2048, exchanges=16, slack=1e-5)
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """Polynomials in the Chebyshev basis of each interval, lowest order first."""
-
-    low: Floats
-    high: Floats
-    coeffs: Floats
-    errors: Floats
-
-    def at(self, x: Floats) -> Floats:
-        """Each polynomial at its row of x (N, G)."""
-        t = _to_unit_interval(x, self.low, self.high)
-        return combine(self.coeffs, chebyshev_basis(t, self.coeffs.shape[1]))
-
-    def end_values(self) -> Floats:
-        return self.at(np.column_stack([self.low, self.high]))
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Sorted nodes (N, G) of N intervals."""
+class Nodes:
+    """The sorted points (N, G) at which the errors on N intervals are judged."""
 
     x: Floats
-    t: Floats  # x on the scale [-1, 1]
     y: Floats
-    weights: Floats  # of the error at each node
+    factors: Floats  # what each error is multiplied by
 
 
 @dataclass(frozen=True)
 class Problem:
-    target: Target
     survey: Survey
     degree: int
     metric: Metric
-    tails: tuple[Line | None, Line | None] = (None, None)  # fixed polynomials of the end pieces
-    fineness: int = 1  # multiplies the nodes
+    shape: Shape
+    weight: Weight | None = None
+    fineness: int = 1  # multiplies the number of nodes
 
     @property
     def order(self) -> float:
         return self.metric.order(self.degree)
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """The error of a table that misses f by f's own size."""
         if self.metric.relative:
             return 1.0
-        width = self.target.high - self.target.low
-        return float(self.survey.largest * (np.sqrt(width) if self.metric.squares else 1.0))
+        if self.weight is None:
+            return float(
+                self.survey.largest
+                * np.sqrt(np.ptp(self.survey.ends) if self.metric.squares else 1)
+            )
+        x = self.survey.landmarks
+        factors = np.sqrt(self.masses(x)) if self.metric.squares else self.weight(x[1:])
+        sizes = np.abs(self.survey.function(x[1:])) / (self.survey.largest or 1) + 1e-3
+        return float(self.survey.largest * self.metric.total(sizes * factors))
 
     @property
     def rounding(self) -> float:
-        """Errors below this are float64's rounding."""
+        """The error below which float64's rounding is all that is left."""
         return EPSILON * self.scale
 
     @property
     def noise(self) -> float:
-        """Errors below this are rounding, ours or f's own."""
+        """The error below which only rounding is left, be it ours or f's own."""
         largest = 1.0 if self.metric.relative else self.survey.largest or 1.0
         return max(EPSILON, self.survey.noise / largest) * self.scale
+
+    @property
+    def unweighted(self) -> "Problem":
+        """The same problem in the terms of `max_error`."""
+        return replace(self, metric=self.metric.peak, weight=None)
+
+    def masses(self, edges: Floats) -> Floats:
+        """The weight's integral between each two neighbours along the last axis."""
+        return np.diff(edges) if self.weight is None else self.weight.masses(edges)
+
+    def factors(self, x: Floats, y: Floats) -> Floats:
+        """What a minimax fit multiplies the errors at x by, where f is y."""
+        return self.metric.factors(y) * (1 if self.weight is None else self.weight(x))
 
     def solve(
         self, low: Floats, high: Floats, effort: Effort = SEARCH, ends: Floats | None = None
     ) -> Pieces:
-        """The best polynomial on each [low, high), through the values `ends` (N, 2) if given."""
+        """The best polynomial on each [low, high) alone. Of the shape, only the tails count.
+
+        A minimax polynomial can be made to pass through the values `ends` (N, 2).
+        """
         terms = self.degree + 1
         coeffs, errors = np.empty((low.size, terms)), np.empty(low.size)
         step = max(16, _BATCH_VALUES // (effort.nodes_per_term * terms * terms))
@@ -103,78 +114,184 @@ class Problem:
             )
         return Pieces(low, high, coeffs, errors)
 
+    def solve_shaped(self, points: Floats, effort: Effort = SEARCH, rough: bool = False) -> Pieces:
+        """The best pieces between the points that have the whole shape."""
+        shape = self.shape
+        if shape.smooth == 0 and not (self.metric.squares or shape.pins):
+            pieces = self._joined(points, effort)
+            if not shape.direction and rough:
+                return pieces
+            if not shape.violations(pieces).any():
+                done = (
+                    pieces.coeffs.size > MAX_PROGRAMME or pieces.errors.max() <= 100 * self.rounding
+                )
+                if rough or done:
+                    return pieces
+                return min(pieces, self._spline(points, shape, rough), key=lambda p: p.errors.max())
+        if shape.smooth >= 0:
+            return self._spline(points, shape, rough)
+        pieces = self.solve(points[:-1], points[1:], effort)
+        violations = shape.violations(pieces)
+        if shape.direction and (shape.pins or violations.any()):
+            many = pieces.coeffs.size > MAX_PROGRAMME and not self.survey.breaks.size
+            return self._spline(
+                points, replace(shape, smooth=0) if many and self.degree else shape, rough
+            )
+        # Pins and bounds leave the pieces independent, so only those that they touch change.
+        touched = (
+            violations > _SLIGHT_OVERSHOOT * self.peak_errors(pieces).max()
+            if violations.any()
+            else violations > 0
+        )
+        holds = shape.pins_held(pieces)
+        for i in np.flatnonzero(touched | holds.any(axis=1)):
+            left, right = shape.tails
+            tails = left if i == 0 else None, right if i == touched.size - 1 else None
+            pins = tuple(pin for pin, held in zip(shape.pins, holds[i], strict=True) if held)
+            alone = self._spline(
+                points[i : i + 2], replace(shape, tails=tails, pins=pins, seam=None), rough
+            )
+            pieces.coeffs[i], pieces.errors[i] = alone.coeffs[0], alone.errors[0]
+        return pieces
+
     def peak_errors(self, pieces: Pieces) -> Floats:
-        """Each piece's largest error, which for least squares is not the one it was chosen by."""
-        if not self.metric.squares:
+        """Each piece's error in the terms of `max_error`."""
+        if not self.metric.squares and self.weight is None:
             return pieces.errors
-        samples = replace(self, metric=self.metric.peak).sample(pieces.low, pieces.high, SEARCH)
-        return np.asarray(np.abs(pieces.at(samples.x) - samples.y).max(axis=1))
+        nodes = self.unweighted.nodes(pieces.low, pieces.high, SEARCH)
+        return np.asarray(np.abs((pieces.at(nodes.x) - nodes.y) * nodes.factors).max(axis=1))
+
+    def nodes(self, low: Floats, high: Floats, effort: Effort) -> Nodes:
+        """A fixed pattern of nodes in each interval, and landmarks so that no feature is missed."""
+        survey, start, width = self.survey, low[:, None], (high - low)[:, None]
+        # A point belongs to the piece on its right, which matters at a jump.
+        open_ended = (high < survey.high) | np.isin(high, survey.breaks[-1:])
+        last = np.where(open_ended & (low < high), np.nextafter(high, low), high)[:, None]
+        if self.metric.squares:
+            edges = self._add_landmarks(start + width * np.linspace(0, 1, 4), effort)
+            fractions, shares = _gauss_rule(self.degree + 4)
+            begins, steps = edges[:, :-1, None], np.diff(edges)[..., None]
+            x = np.minimum((begins + steps * fractions).reshape(low.size, -1), last)
+            # Each node stands for the stretch that is as long as its share in Gauss's rule.
+            masses = (
+                steps * np.diff(shares)
+                if self.weight is None
+                else self.masses(begins + steps * shares)
+            )
+            return Nodes(x, survey.function(x), np.sqrt(masses).reshape(x.shape))
+
+        gaps = effort.nodes_per_term * max(self.degree + 1, 3) * self.fineness
+        x = np.minimum(start + width * _chebyshev_pattern(gaps), last)
+        x[:, -1:] = last
+        x = self._add_landmarks(x, effort)
+        if self.weight is not None:
+            x = np.sort(np.hstack([x, self.weight.peaks_between(x)]), axis=1)
+        y = survey.function(x)
+        factors = self.factors(x, y)
+        for pin in (pin for pin in self.shape.pins if pin.zeros):
+            nearness = np.fmin(np.abs(x - pin.x) / (_NEAR_A_ZERO * width), 1) ** (pin.zeros + 1)
+            factors *= np.where((start <= pin.x) & (pin.x <= high[:, None]), nearness, 1)
+        return Nodes(x, y, factors)
 
     def _solve_batch(
         self, low: Floats, high: Floats, effort: Effort, ends: Floats | None
     ) -> tuple[Floats, Floats]:
-        samples = self.sample(low, high, effort)
-        t, weights = samples.t, samples.weights
-        coeffs = np.zeros((low.size, self.degree + 1))
+        nodes = self.nodes(low, high, effort)
+        t = to_unit_interval(nodes.x, low[:, None], high[:, None])
         basis = chebyshev_basis(t, self.degree + 1)
+        coeffs = np.zeros((low.size, self.degree + 1))  # a first guess, which keeps the last bits
         if ends is None:
-            coeffs[:, 0] = samples.y[:, t.shape[1] // 2]  # taken out first, to keep the last bits
-            y, free = samples.y - coeffs[:, :1], basis
-        else:
+            coeffs[:, 0] = nodes.y[:, t.shape[1] // 2]
+            y, inner = nodes.y - coeffs[:, :1], slice(None)
+        else:  # T_k - T_(k-2) is zero at both ends
             coeffs[:, :2] = ends @ [[0.5, -0.5], [0.5, 0.5]]
-            y, free = samples.y - combine(coeffs, basis), bubbles(basis)
-        y *= weights
-        free *= weights[:, None]
+            y, basis, inner = (
+                nodes.y - combine(coeffs, basis),
+                basis[:, 2:] - basis[:, :-2],
+                slice(1, -1),
+            )
+        if self.metric is not ABSOLUTE or self.weight is not None:
+            basis *= nodes.factors[:, None]
+            y *= nodes.factors
         size = np.abs(y).max(axis=1, keepdims=True)
         size[size == 0] = 1
+        y /= size
         if self.metric.squares:
-            found, errors = least_squares(free, y / size)
-        elif ends is None:
-            found, errors = minimax(t, free, y / size, effort.slack, effort.exchanges)
+            found, errors = least_squares(basis, y)
         else:
             found, errors = minimax(
-                t[:, 1:-1], free[..., 1:-1], y[:, 1:-1] / size, effort.slack, effort.exchanges
+                t[:, inner], basis[..., inner], y[:, inner], effort.slack, effort.exchanges
             )
-            errors = np.maximum(errors, np.abs(y[:, [0, -1]] / size).max(axis=1))
-        found, errors = found * size, errors * size[:, 0]
-        coeffs[:, coeffs.shape[1] - found.shape[1] :] += found
+        coeffs[:, coeffs.shape[1] - found.shape[1] :] += found * size
         if ends is not None:
-            coeffs[:, :-2] -= found
+            coeffs[:, :-2] -= found * size
+            errors = np.maximum(errors, np.abs(y[:, [0, -1]]).max(axis=1))
+        errors = errors * size[:, 0]
 
-        at_ends = (low == self.target.low, high == self.target.high)
-        for rows, tail in zip(at_ends, self.tails, strict=True):
-            if tail is not None:
-                slope, intercept = tail
-                missed = (samples.y[rows] - slope * samples.x[rows] - intercept) * weights[rows]
-                errors[rows] = self.metric.total(missed)
+        at_ends = (low == self.survey.low, high == self.survey.high)
+        for rows, tail in zip(at_ends, self.shape.tails, strict=True):
+            if tail is not None and rows.any():
+                shifts, errors[rows] = self._fit_tail(
+                    tail, nodes.x[rows], nodes.y[rows], nodes.factors[rows]
+                )
                 coeffs[rows] = 0
-                coeffs[rows, 0] = slope * (low[rows] + high[rows]) / 2 + intercept
-                coeffs[rows, 1:2] = (slope * (high[rows] - low[rows]) / 2)[:, None]
+                coeffs[rows, 0] = tail.at((low[rows] + high[rows]) / 2) + shifts
+                coeffs[rows, 1:2] = (tail.slope * (high[rows] - low[rows]) / 2)[:, None]
         return coeffs, errors
 
-    def sample(self, low: Floats, high: Floats, effort: Effort) -> Samples:
-        """Nodes in each interval: a fixed pattern, and landmarks so that no feature is missed."""
-        start, width = low[:, None], (high - low)[:, None]
-        # A point belongs to the piece on its right, which matters at a jump.
-        open_ended = (high < self.target.high) | np.isin(high, self.survey.breaks[-1:])
-        last = np.where(open_ended & (low < high), np.nextafter(high, low), high)[:, None]
-        if self.metric.squares:
-            edges = self._add_landmarks(start + width * np.linspace(0, 1, 4), effort)
-            nodes, node_weights = _gauss_rule(self.degree + 4)
-            steps = np.diff(edges, axis=1)[..., None]
-            x = np.minimum((edges[:, :-1, None] + steps * nodes).reshape(low.size, -1), last)
-            weights = np.sqrt(steps * node_weights).reshape(x.shape)
-            y = self.target(x)
-        else:
-            pattern = _chebyshev_pattern(
-                effort.nodes_per_term * max(self.degree + 1, 3) * self.fineness
+    def _fit_tail(self, tail: Tail, x: Floats, y: Floats, factors: Floats) -> tuple[Floats, Floats]:
+        """For each row of nodes, the best change to the tail's intercept, and its error."""
+        missed, shifts = y - tail.at(x), np.zeros(len(x))
+        if tail.movable and self.metric.squares:
+            shifts = least_squares(factors[:, None], missed * factors)[0][:, 0]
+        elif tail.movable:  # bisect for the shift at which the largest errors of each sign agree
+            low, high = missed.min(axis=1), missed.max(axis=1)
+            for _ in range(24):
+                shifts = (low + high) / 2
+                errors = (missed - shifts[:, None]) * factors
+                too_low = errors.max(axis=1) > -errors.min(axis=1)
+                low, high = np.where(too_low, shifts, low), np.where(too_low, high, shifts)
+        return shifts, self.metric.total((missed - shifts[:, None]) * factors)
+
+    def _joined(self, points: Floats, effort: Effort) -> Pieces:
+        """Minimax pieces that meet halfway between the ends of independent ones.
+
+        That is nearly the best where the errors are even, and far quicker than a spline.
+        """
+        ends = self.solve(points[:-1], points[1:]).end_values()
+        values = np.concatenate([ends[:1, 0], ends[:-1, 1] / 2 + ends[1:, 0] / 2, ends[-1:, 1]])
+        (left, right), seam = self.shape.tails, self.shape.seam
+        if left is not None:
+            values[1] = ends[0, 1]
+        if right is not None:
+            values[-2] = ends[-1, 0]
+        if seam is not None:
+            values[[0, -1]] = (
+                values[[0, -1]].mean() if seam.gain == 1 else self.survey.truth(self.survey.ends)
             )
-            x = np.minimum(start + width * pattern, last)
-            x[:, -1:] = last
-            x = self._add_landmarks(x, effort)
-            y = self.target(x)
-            weights = self.metric.factors(y)
-        return Samples(x, _to_unit_interval(x, low, high), y, weights)
+        return self.solve(
+            points[:-1], points[1:], effort, np.column_stack([values[:-1], values[1:]])
+        )
+
+    def _spline(self, points: Floats, shape: Shape, rough: bool) -> Pieces:
+        if shape.smooth >= 0 and shape.seam and shape.seam.gain != 1:
+            # A reduced range meets its scaled copies at f's own values.
+            ends = zip(self.survey.ends, self.survey.function(self.survey.ends), strict=True)
+            shape = replace(shape, pins=(*shape.pins, *(Pin(x, y, x, y) for x, y in ends)))
+        effort = (
+            QUICK
+            if rough or points.size > MAX_PROGRAMME
+            else FINAL
+            if points.size <= 65
+            else SEARCH
+        )
+        nodes = self.nodes(
+            points[:-1], points[1:], replace(effort, landmarks=min(effort.landmarks, 64))
+        )
+        metric = replace(self.metric, relative=False)  # the factors hold that part
+        weights = nodes.factors**2 if metric.squares else nodes.factors
+        x, y, weights = nodes.x.ravel(), nodes.y.ravel(), weights.ravel()
+        return fit_spline(points, x, y, weights, self.degree, shape, metric, rough)
 
     def _add_landmarks(self, x: Floats, effort: Effort) -> Floats:
         landmarks = self.survey.landmarks
@@ -190,15 +307,6 @@ class Problem:
         return np.sort(np.concatenate([x, extra], axis=1), axis=1)
 
 
-def _to_unit_interval(x: Floats, low: Floats, high: Floats) -> Floats:
-    return (x - low[:, None]) / np.where(high > low, high - low, 1)[:, None] * 2 - 1
-
-
-def bubbles(basis: Floats) -> Floats:
-    """T_k - T_(k-2): a basis of the polynomials that vanish at both ends."""
-    return basis[:, 2:] - basis[:, :-2]
-
-
 @cache
 def _chebyshev_pattern(gaps: int) -> Floats:
     return np.asarray(chebyshev.chebpts2(gaps + 1) / 2 + 0.5)
@@ -206,5 +314,6 @@ def _chebyshev_pattern(gaps: int) -> Floats:
 
 @cache
 def _gauss_rule(size: int) -> tuple[Floats, Floats]:
+    """Gauss's nodes on [0, 1], and the running sums of their weights from 0 to 1."""
     nodes, weights = legendre.leggauss(size)
-    return nodes / 2 + 0.5, weights / 2
+    return nodes / 2 + 0.5, np.append(0, weights.cumsum() / 2)

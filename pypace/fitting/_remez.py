@@ -20,9 +20,16 @@ def combine(coeffs: Floats, basis: Floats) -> Floats:
     return (coeffs[:, None] @ basis)[:, 0]
 
 
+def triangular_factor(matrices: Floats) -> Floats:
+    """The R of each matrix's QR decomposition."""
+    return np.asarray(np.linalg.qr(matrices, mode="r"))
+
+
 def least_squares(basis: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Coefficients (N, terms) with the least 2-norm of y - p, and that norm (N,)."""
-    coeffs = _solve(basis @ basis.transpose(0, 2, 1), (basis @ y[..., None])[..., 0])
+    # The normal equations would lose a piece whose weight is mostly in one corner.
+    factor = triangular_factor(np.concatenate([basis, y[:, None]], axis=1).transpose(0, 2, 1))
+    coeffs = _solve(factor[:, :-1, :-1], factor[:, :-1, -1])
     return coeffs, np.linalg.norm(y - combine(coeffs, basis), axis=1)
 
 

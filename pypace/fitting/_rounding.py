@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypace._spec.dtypes import holder
+from pypace._spec.dtypes import arithmetic_dtype, holder
 from pypace._spec.floats import FORMATS, Format
 from pypace._spec.subnormals import LEAST_DOUBLE
-from pypace.fitting._problem import Pieces, Problem
+from pypace.fitting._metrics import Metric
+from pypace.fitting._pieces import Pieces, chebyshev_in_powers, lowest
+from pypace.fitting._shape import Shape
 from pypace.fitting._types import EPSILON, Floats
 
 _ORIGIN_CHOICES = np.linspace(-0.2, 0.2, 16) * np.pi / 3  # of a half width, about the middle
@@ -25,7 +27,7 @@ def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
     half[half == 0] = 1
     exponents = np.frexp(half)[1]  # work in z = (x - origin) / 2^exponent, which cannot overflow
     offset = (origins - pieces.low) / half - 1
-    powers = _chebyshev_in_powers(np.ldexp(1.0, exponents) / half, offset, terms)
+    powers = chebyshev_in_powers(np.ldexp(1.0, exponents) / half, offset, terms)
     polynomial = np.zeros(pieces.coeffs.shape)
     for k in reversed(range(terms)):
         polynomial += np.where(
@@ -45,7 +47,7 @@ def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
 
 
 def _pruned(pieces: Pieces, origins: Floats, form: Format) -> Pieces:
-    """Without the terms that are float64's noise, or that cost more in rounding than they gain."""
+    """The pieces without terms that are float64's noise, or that lose more than they gain."""
     sizes = np.abs(pieces.coeffs)
     from_here_up = np.maximum.accumulate(sizes[:, ::-1], axis=1)[:, ::-1]
     useful = from_here_up > EPSILON * sizes.sum(axis=1, keepdims=True)
@@ -57,57 +59,76 @@ def _pruned(pieces: Pieces, origins: Floats, form: Format) -> Pieces:
     return replace(pieces, coeffs=pieces.coeffs * useful)
 
 
-def _chebyshev_in_powers(slope: Floats, offset: Floats, terms: int) -> list[Floats]:
-    """T_k(slope z + offset) for each k, as (N, terms) coefficients of z, lowest power first."""
-    powers = [np.zeros((slope.size, terms))]
-    powers[0][:, 0] = 1
-    for k in range(1, terms):
-        times_t = offset[:, None] * powers[-1]
-        times_t[:, 1:] += slope[:, None] * powers[-1][:, :-1]
-        powers.append(times_t if k == 1 else 2 * times_t - powers[-2])
-    return powers
-
-
-def plain_form(problem: Problem, pieces: Pieces, form: Format) -> Floats:
+def plain_form(pieces: Pieces, form: Format, shape: Shape) -> Floats:
     """Rounded coefficients in powers of x itself."""
     zeros = np.zeros(pieces.low.size)
     coeffs = round_coeffs(_pruned(pieces, zeros, form), zeros, form)
-    set_tails(problem, coeffs, form)
+    for row, tail in zip((0, -1), shape.tails, strict=True):
+        if tail is not None:  # written exactly, because it must hold out to infinity
+            middle = (pieces.low[row] + pieces.high[row]) / 2
+            shift = pieces.coeffs[row, 0] - tail.at(middle) if tail.movable else 0
+            line = form.nearest([tail.slope, tail.intercept + shift])
+            coeffs[row] = np.append(np.zeros(coeffs.shape[1]), line)[2:]
     return coeffs
 
 
-def local_form(problem: Problem, pieces: Pieces, form: Format) -> tuple[Floats, Floats]:
-    """Rounded coefficients and their origins, which are zero unless that costs accuracy."""
-    origins = _choose_origins(pieces, form)
-    plain = plain_form(problem, pieces, form)
+def local_form(
+    pieces: Pieces, form: Format, shape: Shape, metric: Metric, harmless: float
+) -> tuple[Floats, Floats]:
+    """Rounded coefficients and their origins, which are zero where that loses only `harmless`."""
+    origins, needed = _choose_origins(pieces, form), np.zeros(pieces.low.size, dtype=bool)
+    if shape.direction:
+        # Rounding turns a piece back most easily where it is flat, unless its origin is there.
+        slopes = pieces.slopes()
+        flattest, least = lowest(lambda x: shape.direction * slopes.at(x), pieces.low, pieces.high)
+        needed = least < 0.25 * np.abs(slopes.coeffs[:, 0])
+        origins[needed] = _arithmetic(form).nearest(flattest[needed])
+    # A piece gives its constant term at its origin, which matters most for the smallest value.
+    holds = shape.pins_held(pieces)
+    for k in np.argsort([-abs(pin.y) for pin in shape.pins]):
+        origins[holds[:, k]], needed[holds[:, k]] = _arithmetic(form).nearest(shape.pins[k].x), True
+    plain = plain_form(pieces, form, shape)
     local = round_coeffs(_pruned(pieces, origins, form), origins, form)
+    for pin, held in zip(shape.pins, holds.T, strict=True):
+        rows = held & (origins == pin.x)
+        local[rows, max(local.shape[1] - pin.zeros, 0) :] = 0
+        local[rows, -1] = form.nearest(pin.y)
+    if shape.direction and local.shape[1] > 1:
+        local[local[:, -2] * shape.direction < 0, -2] = 0
 
     half = (pieces.high - pieces.low) / 2
-    x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * problem.degree + 3)
+    x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * plain.shape[1] + 1)
     ideal = pieces.at(x)
-    weights = problem.metric.factors(ideal)
-    plain_loss, local_loss = (
-        (_loss(coeffs, shifted, ideal, form) * weights).max(axis=1)
-        for coeffs, shifted in ((plain, x), (local, x - origins[:, None]))
-    )
-    is_tail = np.zeros(half.size, dtype=bool)
-    is_tail[[0, -1]] = [tail is not None for tail in problem.tails]
-    harmless = 0.004 * problem.peak_errors(pieces).max()
-    use_plain = is_tail | (plain_loss <= 1.1 * local_loss + harmless)
-    if not use_plain.all():  # origins are fetched anyway
-        use_plain = is_tail | (plain_loss <= local_loss)
+
+    def loss(coeffs: Floats, shifted: Floats) -> Floats:
+        value, rounding = horner(coeffs, shifted, _arithmetic(form).roundoff)
+        last_step = (
+            np.abs(value) * _arithmetic(form).roundoff * coeffs[:, :-1].any(axis=1, keepdims=True)
+        )
+        bound = np.nan_to_num(np.abs(value - ideal) + rounding + last_step, nan=np.inf)
+        return np.asarray((bound * metric.factors(ideal)).max(axis=1))
+
+    plain_loss, local_loss = loss(plain, x), loss(local, x - origins[:, None])
+    is_tail = shape.is_tail(half.size)
+    use_plain = is_tail | ~needed & (plain_loss <= 1.1 * local_loss + harmless)
+    if not use_plain.all():  # the origins are fetched anyway
+        use_plain = is_tail | ~needed & (plain_loss <= local_loss)
     return np.where(use_plain[:, None], plain, local), np.where(use_plain, 0.0, origins)
 
 
-def set_tails(problem: Problem, coeffs: Floats, form: Format) -> None:
-    """Write the asymptotes themselves, which must hold out to infinity."""
-    for row, tail in zip((0, -1), problem.tails, strict=True):
-        if tail is not None:
-            coeffs[row] = np.append(np.zeros(coeffs.shape[1]), form.nearest(tail))[2:]
+def horner(coeffs: Floats, shifted: Floats, roundoff: float) -> tuple[Floats, Floats]:
+    """The values (N, G) of stored polynomials, and a bound on all roundings but the last one."""
+    value, rounding, step = coeffs[:, :1] + 0 * shifted, np.zeros(shifted.shape), 0.0 * shifted
+    for column in coeffs.T[1:]:
+        rounding = (rounding + step) * np.abs(shifted)
+        exact = value == 0  # a step after a leading zero rounds nothing
+        value = value * shifted + column[:, None]
+        step = np.where(exact, 0, np.abs(value) * roundoff)
+    return value, rounding
 
 
 def _choose_origins(pieces: Pieces, form: Format) -> Floats:
-    """Near each middle, where the polynomial's value is most nearly exact in the dtype."""
+    """A point near each middle, where the polynomial's value is most nearly exact in the dtype."""
     half = (pieces.high - pieces.low)[:, None] / 2
     choices = _arithmetic(form).nearest(pieces.low[:, None] + half * (1 + _ORIGIN_CHOICES))
     values = pieces.at(choices.clip(pieces.low[:, None], pieces.high[:, None]))
@@ -115,18 +136,8 @@ def _choose_origins(pieces: Pieces, form: Format) -> Floats:
     return np.asarray(choices[np.arange(half.size), misses.argmin(axis=1)])
 
 
-def _loss(coeffs: Floats, shifted: Floats, ideal: Floats, form: Format) -> Floats:
-    """A bound on what stored coefficients and Horner's roundings add to the error."""
-    value, rounding = coeffs[:, :1] + 0 * shifted, np.zeros(shifted.shape)
-    for column in coeffs.T[1:]:
-        roundoff = _arithmetic(form).roundoff * (value != 0)  # a leading zero's step is exact
-        value = value * shifted + column[:, None]
-        rounding = rounding * np.abs(shifted) + np.abs(value) * roundoff
-    return np.nan_to_num(np.abs(value - ideal) + rounding, nan=np.inf)
-
-
 def _arithmetic(form: Format) -> Format:
-    return form if form.name == "float64" else FORMATS["float32"]
+    return FORMATS[arithmetic_dtype(form.name)]
 
 
 def round_points(points: Floats, keep: Floats, degree: int, form: Format) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""What `fit` is asked to approximate, worked out from its arguments."""
+"""What `fit` is asked for, worked out from its arguments."""
 
 import difflib
 import math
@@ -9,93 +9,142 @@ from typing import Any
 import numpy as np
 
 from pypace._runtime.frame import host_values
-from pypace._spec.arguments import require_choice
-from pypace._spec.arithmetics import Arithmetic, arithmetic_named
+from pypace._spec.arguments import checked_count, require_choice
+from pypace._spec.arithmetics import arithmetic_named
 from pypace._spec.floats import Format
-from pypace._spec.modes import OUTSIDE
+from pypace._spec.modes import OUTSIDE, Modes
 from pypace._spec.reductions import REDUCED_RANGES
 from pypace.fitting._metrics import ABSOLUTE, RELATIVE, Metric, metric_named
-from pypace.fitting._named import NAMED, TAILS_EXACT_BEYOND
-from pypace.fitting._types import Floats, Line
+from pypace.fitting._named import NAMED, TAILS_EXACT_BEYOND, softmax_weight
+from pypace.fitting._shape import Seam, Shape, Tail
+from pypace.fitting._types import Floats
 
 _TAILS_MEASURED_TO = 128.0
+_TAILS_WEIGHTED_TO = 256.0
 
 
 @dataclass(frozen=True)
 class Task:
     function: Callable[..., Any]
+    is_named: bool
     low: float  # the pieces are fitted on [low, high]
     high: float
     metric: Metric
     partition: str | Floats
-    continuous: bool
-    outside: str
-    arithmetic: Arithmetic
-    tails: tuple[Line | None, Line | None] = (None, None)
-    reduction: str | None = None
+    modes: Modes
+    shape: Shape  # without its direction and pins, which depend on f's values
+    monotone: bool
+    exact_at: Floats
+    weight: Callable[..., Any] | None
+    max_calls: int | None
 
     @property
     def free_points(self) -> bool:
         return isinstance(self.partition, str) and self.partition == "optimal"
 
     @property
-    def min_pieces(self) -> int:
-        return 1 if self.tails[0] is None else 2
+    def reported(self) -> Metric:
+        """The metric of `max_error` and `tol`."""
+        return RELATIVE if self.modes.reduction else self.metric.peak
 
     @property
     def min_degree(self) -> int:
-        return int(self.continuous or any(tail and tail[0] for tail in self.tails))
+        return max(self.shape.smooth + 1, any(tail and tail.slope for tail in self.shape.tails))
+
+    def min_pieces(self, degree: int) -> int:
+        """The fewest pieces that leave room for the tails, and for joining them smoothly."""
+        left, right = self.shape.tails
+        if left is None or right is None or self.shape.smooth < 1:
+            return 1 if left is None else 2
+        return 2 + math.ceil((self.shape.smooth + 1) / max(degree - self.shape.smooth, 1))
 
     def measured_range(self, form: Format) -> tuple[float, float]:
-        """The inputs that `max_error` speaks of. One period stands for a reduction's others."""
-        if self.reduction == "exp":
+        """The inputs of this dtype that `max_error` speaks of."""
+        if self.modes.reduction == "exp":  # the others are exact, so one range stands for all
             return math.log(form.least_normal), math.log(form.largest) - 1e-9
-        if self.tails[0] is not None:
+        if self.shape.tails[0] is not None:
             reach = form.largest if form.bits < 16 else _TAILS_MEASURED_TO
-            return -reach, self.high if self.tails[1] is None else reach
+            return -reach, self.high if self.shape.tails[1] is None else reach
+        if self.modes.outside == "periodic":  # the upper end begins the next period
+            return self.low, math.nextafter(self.high, self.low)
         return self.low, self.high
+
+
+def checked_shape(continuous: Any, smooth: Any, monotone: Any) -> Shape:
+    """The shape that these arguments ask for, but for its direction."""
+    for name, value in (("continuous", continuous), ("monotone", monotone)):
+        if not isinstance(value, bool | np.bool_):
+            hint = "; for continuous derivatives use smooth=k" * (name == "continuous")
+            raise ValueError(f"{name} is {value!r}; expected True or False{hint}")
+    return Shape(checked_count(smooth, "smooth", 0) or int(continuous) - 1)
 
 
 def describe_task(
     f: Any,
     domain: Any,
+    *,
     error: str | None,
     partition: Any,
-    continuous: bool,
     outside: str | None,
     arithmetic: str,
+    shape: Shape,
+    monotone: bool,
+    exact_at: Any,
+    weight: Any,
+    max_calls: Any,
 ) -> Task:
-    metric = None if error is None else metric_named(error)
     require_choice(outside, (None, *OUTSIDE), "outside")
-    evaluation = arithmetic_named(arithmetic)
-    if evaluation.is_hardware:
+    modes = Modes(outside or "nan", arithmetic=arithmetic_named(arithmetic))
+    if modes.arithmetic.is_hardware:
         if outside not in (None, "extend"):
             raise ValueError(f"outside is {outside!r}, but the hardware unit always extends")
-        outside = "extend"
+        modes = modes._replace(outside="extend")
+    if outside == "periodic":
+        if monotone:
+            raise ValueError("a periodic table cannot be monotone")
+        shape = replace(shape, seam=Seam())
     if isinstance(partition, str):
         require_choice(partition, ("optimal", "uniform"), "partition")
     else:
-        partition = _checked_points(partition)
+        partition = checked_points(partition)
+    if weight is not None and not callable(weight):
+        raise TypeError(f"weight must be a callable w(x), not {type(weight).__name__}")
+    max_calls = None if max_calls is None else checked_count(max_calls, "max_calls", 1)
 
-    metric_or_default, outside_or_default = metric or ABSOLUTE, outside or "nan"
     task = Task(
-        _look_up(f),
-        0.0,
-        0.0,
-        metric_or_default,
-        partition,
-        bool(continuous),
-        outside_or_default,
-        evaluation,
+        function=_look_up(f),
+        is_named=isinstance(f, str),
+        low=0.0,
+        high=0.0,
+        metric=ABSOLUTE if error is None else metric_named(error),
+        partition=partition,
+        modes=modes,
+        shape=shape,
+        monotone=monotone,
+        exact_at=np.unique(host_values(exact_at, "exact_at")[0].astype(np.float64)),
+        weight=weight,
+        max_calls=None if isinstance(f, str) else max_calls,
     )
     if domain is None and isinstance(f, str):
-        task = _on_whole_line(task, f, metric, outside)
+        task = _on_whole_line(task, f, default_metric=error is None)
     elif domain is None and isinstance(partition, str):
         raise ValueError("a callable needs a domain: fit(f, (a, b))")
     else:
         low, high = _checked_domain(partition[[0, -1]] if domain is None else domain)
-        task = replace(task, low=low, high=high)
-    return task if isinstance(partition, str) else _with_points(task, partition)
+        modes = modes._replace(domain=(low, high) if modes.arithmetic.is_hardware else None)
+        task = replace(task, low=low, high=high, modes=modes)
+    if not isinstance(partition, str):
+        task = _with_points(task, partition)
+    inside = (
+        np.isfinite(task.exact_at)
+        if task.modes.reduction
+        else (task.low <= task.exact_at) & (task.exact_at <= task.high)
+    )
+    if not inside.all():
+        raise ValueError(
+            f"exact_at holds {task.exact_at[inside.argmin()]}, which is outside ({task.low}, {task.high})"
+        )
+    return task
 
 
 def _look_up(f: Any) -> Callable[..., Any]:
@@ -111,26 +160,45 @@ def _look_up(f: Any) -> Callable[..., Any]:
     return NAMED[f].function
 
 
-def _on_whole_line(task: Task, name: str, metric: Metric | None, outside: str | None) -> Task:
-    if outside == "periodic":
+def _on_whole_line(task: Task, name: str, default_metric: bool) -> Task:
+    if task.modes.outside == "periodic":
         raise ValueError(f"outside='periodic' needs a domain; without one {name} has no outside")
-    task = replace(task, outside="extend")
-    named = NAMED[name]
-    if name in REDUCED_RANGES and not (name == "exp" and task.arithmetic.is_hardware):
-        if metric and not metric.relative:
+    named, modes, weighted = (
+        NAMED[name],
+        task.modes._replace(outside="extend"),
+        task.weight is not None,
+    )
+    if named.seam and not (name == "exp" and modes.arithmetic.is_hardware):
+        metric = RELATIVE if default_metric else task.metric
+        if not (metric.relative or weighted):
             raise ValueError(
                 f"on the whole real line only the relative error of {name} is bounded; "
                 f"error={metric.name!r} needs a domain"
             )
-        low, high = REDUCED_RANGES[name]
-        return replace(task, low=low, high=high, metric=RELATIVE, reduction=name)
+        (low, high), shape = REDUCED_RANGES[name], replace(task.shape, seam=named.seam)
+        return replace(
+            task,
+            low=low,
+            high=high,
+            metric=metric,
+            modes=modes._replace(reduction=name),
+            shape=shape,
+        )
     if task.metric.relative:
         raise ValueError(
             f"a relative error needs a domain here, because {name} reaches or tends to zero"
         )
+    reach = _TAILS_WEIGHTED_TO if weighted else TAILS_EXACT_BEYOND
     if named.tails is None:  # the unit has no reduction for exp, and softmax needs only x <= 0
-        return replace(task, low=-TAILS_EXACT_BEYOND, high=0.0, tails=((0.0, 0.0), None))
-    return replace(task, low=-TAILS_EXACT_BEYOND, high=TAILS_EXACT_BEYOND, tails=named.tails)
+        shape = replace(task.shape, tails=(Tail(0, 0), None), bounds=named.bounds)
+        weight = task.weight or (lambda x: softmax_weight(x) ** (1 + task.metric.squares))
+        modes = modes._replace(domain=(-math.inf, 0.0))
+        return replace(task, low=-reach, high=0.0, modes=modes, shape=shape, weight=weight)
+    left, right = (tail._replace(movable=weighted) for tail in named.tails)
+    shape = replace(
+        task.shape, tails=(left, right), bounds=task.shape.bounds if weighted else named.bounds
+    )
+    return replace(task, low=-reach, high=reach, modes=modes, shape=shape)
 
 
 def _checked_domain(domain: Any) -> tuple[float, float]:
@@ -146,7 +214,7 @@ def _checked_domain(domain: Any) -> tuple[float, float]:
     return low, high
 
 
-def _checked_points(partition: Any) -> Floats:
+def checked_points(partition: Any) -> Floats:
     points = host_values(partition, "partition")[0].astype(np.float64)
     if points.ndim != 1 or points.size < 2:
         raise ValueError(
@@ -162,7 +230,7 @@ def _checked_points(partition: Any) -> Floats:
 def _with_points(task: Task, points: Floats) -> Task:
     """Given points must end where the fit does: at the domain's ends, or at infinity for a tail."""
     ends = np.array([task.low, task.high])
-    wanted = np.where([tail is None for tail in task.tails], ends, [-np.inf, np.inf])
+    wanted = np.where([tail is None for tail in task.shape.tails], ends, [-np.inf, np.inf])
     if not np.allclose(points[[0, -1]], wanted, rtol=2e-7, atol=0):
         reason = "the domain's ends" if np.isfinite(wanted).all() else "room for the tails"
         raise ValueError(
@@ -171,7 +239,7 @@ def _with_points(task: Task, points: Floats) -> Task:
         )
     if not np.isfinite(points[1:-1]).all():
         raise ValueError("only the outer two points of partition may be infinite")
-    reach = max(TAILS_EXACT_BEYOND, 2 * float(np.abs(points[1:-1]).max(initial=0)))
+    reach = max(-task.low, 2 * float(np.abs(points[1:-1]).max(initial=0)))
     low, high = np.where(np.isinf(wanted), [-reach, reach], ends).tolist()
     partition = np.hstack([low, points[1:-1].clip(low, high), high])
     return replace(task, low=low, high=high, partition=partition)

@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from pypace._spec.floats import Format
 from pypace._spec.shapes import MAX_COEFFS, MAX_PIECES
 from pypace.fitting._fitter import Fitted, Fitter
 from pypace.fitting._problem import Problem
-from pypace.fitting.partition.density import Density, map_density
+from pypace.fitting._shape import Conflict
+from pypace.fitting.partition.density import Density, map_level
 from pypace.fitting.partition.greedy import fewest_points
 
 # (degree, most pieces), quickest to evaluate first. Sixteen pieces fit a CPU's registers, and a
@@ -28,6 +30,11 @@ _MAX_EVENED_PIECES = 32
 _MARGIN = 0.999  # of tol, for peaks between the inputs that were measured
 _SEARCH_MARGIN = 0.9965  # for peaks between the coarser nodes of a search
 _MAX_TRIALS = 24
+_LEAST_WEIGHT = 1 / 64  # of the largest, on the error
+
+
+class ToleranceNotMet(ValueError):
+    pass
 
 
 class Shortfall(enum.Enum):
@@ -40,14 +47,32 @@ def meet_tolerance(
     fitter: Fitter, tol: float, cap: int | None, degree: int | None, forms: list[Format]
 ) -> Fitted:
     """A table within `tol`, in the first of `forms` that allows one. Raises ValueError if none."""
+    if fitter.weight:
+        # Where the weight is zero, no number of pieces would meet the unweighted `tol`.
+        fitter.weight = fitter.weight.floored(_LEAST_WEIGHT ** (1 + fitter.task.metric.squares))
+        with suppress(ToleranceNotMet):
+            return _meet(fitter, tol, cap, degree, forms)
+        fitter.weight = None
+    return _meet(fitter, tol, cap, degree, forms)
+
+
+def _meet(
+    fitter: Fitter, tol: float, cap: int | None, degree: int | None, forms: list[Format]
+) -> Fitted:
     search = _Search(fitter, tol, cap, fewest=degree is not None)
-    if tol < fitter.survey.noise:
-        attempt = fitter.fit(min(cap or 64, 64), 3 if degree is None else degree, forms[-1])
-        if not search.record(attempt):
+    if tol < fitter.survey.noise or tol < fitter.forbidden_jump() / 2:
+        attempt = fitter.fit(
+            min(cap or 64, 64),
+            max(3, fitter.task.min_degree) if degree is None else degree,
+            forms[-1],
+        )
+        if not search.record(attempt) or fitter.forbidden_jump() / 2 > tol:
             raise search.refusal(Shortfall.NOISE)
     shortfall = Shortfall.PIECES
     for form in forms:
         for trial_degree in search.degrees() if degree is None else [degree]:
+            if trial_degree < fitter.task.min_degree:
+                continue
             if form is not forms[-1] and search.is_beyond(form, trial_degree):
                 shortfall = Shortfall.ROUNDING
                 break
@@ -73,7 +98,7 @@ class _Search:
         best = self.best
         assert best is not None
         dtype = best.definition.dtype
-        return ValueError(
+        return ToleranceNotMet(
             f"cannot meet tol={self.tol:g}: {shortfall.value.format(dtype=dtype)}. The best error "
             f"reached is {best.max_error:.3g}, at x = {best.where:.9g}, with {best.pieces} {dtype} "
             f"pieces of degree {best.definition.coeffs.shape[1] - 1}"
@@ -81,7 +106,7 @@ class _Search:
 
     def degrees(self) -> Iterator[int]:
         """Those worth trying, best first."""
-        if self.task.arithmetic.is_hardware:  # higher powers of x itself mostly add rounding
+        if self.task.modes.arithmetic.is_hardware:  # higher powers of x itself mostly add rounding
             yield from (2, 3, 4)
         elif not isinstance(self.task.partition, str):
             yield from (*range(1, 12), *_LAST_RESORTS)
@@ -96,25 +121,31 @@ class _Search:
     def is_beyond(self, form: Format, degree: int) -> bool:
         """Whether rounding alone must miss the goal. A few pieces may be exact, so are tried."""
         rounding = form.roundoff * self._problem(degree).scale
-        return self.goal < rounding / 32 and self._estimate(degree) > 4
+        return self.goal < rounding / 3 and self._estimate(degree) > 4
 
     def run(self, degree: int, form: Format) -> Fitted | Shortfall:
-        task = self.task
+        task, shape = self.task, self.fitter.shape
         limit = min(self.cap or MAX_PIECES, MAX_COEFFS // (degree + 1))
         if not isinstance(task.partition, str):
             fitted = self.fitter.fit(limit, degree, form)
             return fitted if self.record(fitted) else self._blame(fitted) or Shortfall.PIECES
-        if task.arithmetic.is_hardware:
+        if task.modes.arithmetic.is_hardware:
             return self._double_pieces(degree, form, self.cap or _MAX_UNIT_PIECES)
-        independent = not (task.continuous or task.metric.squares or self.fitter.jumps_at_end)
+        independent = not (
+            shape.smooth >= 0
+            or shape.direction
+            or shape.pins
+            or task.metric.squares
+            or self.fitter.weight
+            or self.fitter.jumps_at_end
+        )
         outcome = None
         if task.free_points and independent:
             outcome = self._cover_greedily(degree, form, limit)
         return outcome or self._search_pieces(degree, form, limit)
 
     def _problem(self, degree: int) -> Problem:
-        problem = self.fitter.problem(degree)
-        return replace(problem, metric=problem.metric.peak)
+        return replace(self.fitter.problem(degree), metric=self.task.reported, weight=None)
 
     def _level(self, degree: int) -> float:
         """The goal, as far as float64 can tell."""
@@ -124,10 +155,9 @@ class _Search:
         """Roughly how many optimal pieces reach the goal."""
         problem, level = self._problem(degree), self._level(degree)
         if degree not in self._densities:
-            cells = 512 + problem.survey.landmarks.size // 8
-            self._densities[degree] = map_density(problem, cells, problem.survey.breaks, level)
+            self._densities[degree] = map_level(problem, level)
         pieces = self._densities[degree].masses[-1] / max(level, 1e-300) ** (1 / problem.order)
-        return max(math.ceil(min(pieces, 1e9)), self.task.min_pieces)
+        return max(math.ceil(min(pieces, 1e9)), self.task.min_pieces(degree))
 
     def record(self, fitted: Fitted) -> bool:
         """Remember the best table so far, and say whether this one meets the goal."""
@@ -144,14 +174,17 @@ class _Search:
 
     def _cover_greedily(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall | None:
         """The fewest pieces in one pass, or a few where rounding takes a share of the goal."""
-        problem, level = self._problem(degree), self.goal * _SEARCH_MARGIN
+        problem, level = (
+            self._problem(degree),
+            (self.goal - self.fitter.survey.doubt) * _SEARCH_MARGIN,
+        )
         estimate = self._estimate(degree)
         if estimate > 1.1 * limit or level < 4 * problem.noise:
             return None
         self.fitter.progress.stage = f"covering the domain with degree {degree}"
         for _ in range(8):
             points = fewest_points(problem, self._densities[degree], level, limit)
-            if points is None or points.size <= self.task.min_pieces:
+            if points is None or points.size <= self.task.min_pieces(degree):
                 return None
             fitted = self.fitter.fit_on(points, degree, form, limit)
             if fitted.pieces <= _MAX_EVENED_PIECES:  # share out the last piece's slack
@@ -169,10 +202,22 @@ class _Search:
         """Grow the count until the goal is met, then narrow it down."""
         order = self._problem(degree).order
         pieces = min(self._estimate(degree), limit, _MAX_FIRST_PIECES)
-        failed, met, previous = self.task.min_pieces - 1, None, None
+        failed, met, previous = self.task.min_pieces(degree) - 1, None, None
         for _ in range(_MAX_TRIALS):
-            room = 0.0 if self.task.metric.squares or form.bits < 53 else self.goal * _SEARCH_MARGIN
-            fitted = self.fitter.fit(pieces, degree, form, enough=room)
+            room = (
+                0.0
+                if self.task.metric.squares or self.fitter.weight or form.bits < 53
+                else self.goal * _SEARCH_MARGIN
+            )
+            try:
+                fitted = self.fitter.fit(pieces, degree, form, enough=room)
+            except Conflict:
+                if met is not None or pieces >= min(limit, _MAX_FIRST_PIECES):
+                    if met is None:
+                        raise
+                    return met
+                failed, pieces = pieces, min(pieces + 1 + pieces // 4, limit)
+                continue
             left_for_pieces = max(self.goal - fitted.max_error + fitted.ideal_error, self.goal / 16)
             wanted = pieces * min(fitted.ideal_error / left_for_pieces, 1e300) ** (1 / order)
             if self.record(fitted):
@@ -208,7 +253,9 @@ class _Search:
         return Shortfall.NOISE
 
     def _double_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
-        pieces = max(1 << max(self._estimate(degree).bit_length() - 1, 0), self.task.min_pieces)
+        pieces = max(
+            1 << max(self._estimate(degree).bit_length() - 1, 0), self.task.min_pieces(degree)
+        )
         pieces, last_error = min(pieces, limit), np.inf
         while not self.record(fitted := self.fitter.fit(pieces, degree, form)):
             if self._blame(fitted) and (fitted.max_error > min(0.9 * last_error, 30 * self.goal)):

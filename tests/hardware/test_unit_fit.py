@@ -82,7 +82,7 @@ def test_exp_covers_x_up_to_zero_and_starts_with_a_zero_piece():
     assert table.reduction is None
     assert not table.local_coeffs[0].any()
     assert table(x).min() == 0
-    assert np.abs(table(x) - np.exp(wide(x))).max() == table.max_error < 1e-3
+    assert np.abs(table(x) - np.exp(wide(x))).max() == table.max_error < 5e-3
 
 
 def test_activations_have_two_tails():

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pypace.fitting._problem import Pieces, Problem
+from pypace.fitting._pieces import Pieces
+from pypace.fitting._problem import Problem
 from pypace.fitting._rounding import round_coeffs
+from pypace.fitting._shape import Shape
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.hardware.inputs import Inputs
 
@@ -24,23 +26,21 @@ def propose(
     """For each interval (first, stop), the best few of `count` that might beat its level."""
     begins, lasts = inputs.starts[intervals[:, 0]], inputs.starts[intervals[:, 1]] - 1
     low = inputs.x[begins]
-    high = np.minimum(np.nextafter(inputs.x[lasts], np.inf), problem.target.high)
+    high = np.minimum(np.nextafter(inputs.x[lasts], np.inf), problem.survey.high)
     # Far from zero, a lower degree often wins, because its terms cancel less.
     ideals = [
-        replace(problem, degree=degree, tails=(None, None)).solve(low, high)
+        replace(problem, degree=degree, shape=Shape()).solve(low, high)
         for degree in range(min(problem.degree, _MAX_DEGREE) + 1)
     ]
     ideal_errors = np.column_stack([ideal.errors for ideal in ideals])
     ideal_coeffs = [ideal.coeffs for ideal in ideals]
     proposals = []
     for row, (first, stop) in enumerate(intervals):
-        floor = inputs.floor[first:stop].max()
+        floor = float(problem.metric.total(inputs.floor[first:stop]))
         hopeful = ideal_errors[row] <= max(1.5 * levels[row], ideal_errors[row].min())
         enough = np.flatnonzero(ideal_errors[row] < floor / 100)
         hopeful[enough[1:]] = False  # a higher degree has nothing left to gain
-        size = (
-            np.abs(inputs.y[begins[row] : lasts[row] + 1]).min() if problem.metric.relative else 1
-        )
+        size = 1 / (problem.metric.total(inputs.weights[begins[row] : lasts[row] + 1]) or 1)
         jittered = np.zeros((count, ideal_errors.shape[1]))
         degrees = np.flatnonzero(hopeful)
         for degree, block in zip(degrees, np.array_split(jittered, degrees.size), strict=True):
@@ -64,11 +64,7 @@ def _distinct(coeffs: Floats) -> Floats:
 
 def _screen(inputs: Inputs, candidates: Floats, begin: int, last: int) -> Floats:
     """Weed candidates out on a handful of the inputs, and then on some more."""
-    low, high = inputs.x[[begin, last]]
     for tried, kept in _SCREENS:
-        at = low + (high - low) * np.sin(np.linspace(0, np.pi / 2, tried)) ** 2
-        worst = inputs.errors(candidates, np.searchsorted(inputs.x, at).clip(begin, last)).max(
-            axis=1
-        )
+        worst = inputs.metric.total(inputs.errors(candidates, *inputs.sample(begin, last, tried)))
         candidates = candidates[np.argsort(worst, kind="stable")[:kept]]
     return candidates

@@ -5,9 +5,10 @@ import numpy as np
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import holder
 from pypace._spec.floats import Format
-from pypace._spec.modes import Modes
-from pypace.fitting._problem import Pieces, Problem
-from pypace.fitting._rounding import plain_form, set_tails
+from pypace.fitting._pieces import Pieces
+from pypace.fitting._problem import Problem
+from pypace.fitting._rounding import plain_form
+from pypace.fitting._storing import shape_faults, store_in_shape
 from pypace.fitting._task import Task
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.hardware.candidates import propose
@@ -25,27 +26,48 @@ def unit_definition(
     task: Task, problem: Problem, ideal: Pieces, pieces: int, form: Format
 ) -> Definition:
     """A table of exactly `pieces` pieces that the unit can hold."""
-    coeffs = plain_form(problem, ideal, form)
-    movable = task.free_points
+    modes, shape, movable = task.modes, problem.shape, task.free_points
+    if modes.reduction is not None:  # only zero is below this eps
+        modes = modes._replace(
+            eps=form.least, eps_const=0.0 if modes.reduction == "sqrt" else np.inf
+        )
+
+    def define(coeffs: Floats, bounds: Floats) -> Definition:
+        """Spare pieces repeat the last one."""
+        spare = [float(bounds[-1] if bounds.size else form.down(task.low))]
+        for _ in range(pieces - len(coeffs)):
+            spare.append(min(float(form.after(spare[-1])), form.largest))
+        coeffs = np.pad(coeffs, ((0, pieces - len(coeffs)), (0, 0)), mode="edge")
+        points = np.concatenate([[-np.inf], bounds, spare[1:], [np.inf]]) + 0.0
+        return Definition(
+            coeffs.astype(holder(form.name)),
+            points.astype(holder(form.name)),
+            None,
+            form.name,
+            modes,
+        )
+
     # The unit's ties go left, where the ideal pieces' go right.
-    bounds = form.before(ideal.low[1:]) if movable else form.nearest(ideal.low[1:])
-    if not task.metric.squares and not task.continuous:
-        most = pieces if movable else None
-        coeffs, bounds = _search(problem, form, coeffs, bounds, ideal.errors.max(), most)
-
-    # Spare pieces repeat the last one.
-    spare = [float(bounds[-1] if bounds.size else form.down(task.low))]
-    for _ in range(pieces - len(coeffs)):
-        spare.append(min(float(form.after(spare[-1])), form.largest))
-    coeffs = np.pad(coeffs, ((0, pieces - len(coeffs)), (0, 0)), mode="edge")
-    points = np.concatenate([[-np.inf], bounds, spare[1:], [np.inf]]) + 0.0
-
-    eps = at_zero = 0.0
-    if task.reduction is not None:  # only zero is below this eps
-        eps, at_zero = form.least, 0.0 if task.reduction == "sqrt" else np.inf
-    coeffs, points = (array.astype(holder(form.name)) for array in (coeffs, points))
-    modes = Modes("extend", task.reduction, task.arithmetic, eps, at_zero)
-    return Definition(coeffs, points, None, form.name, modes)
+    meeting = shape.smooth >= 0 or shape.direction
+    bounds = form.before(ideal.low[1:]) if movable and not meeting else form.nearest(ideal.low[1:])
+    points = np.concatenate([[-np.inf], bounds, [np.inf]]).astype(holder(form.name))
+    rounded = store_in_shape(
+        ideal,
+        shape,
+        lambda ideal: Definition(
+            plain_form(ideal, form, shape).astype(points.dtype), points, None, form.name, modes
+        ),
+    )
+    coeffs = rounded.coeffs.astype(np.float64)
+    if meeting or shape.pins:  # the search would undo these
+        return define(coeffs, bounds)
+    ideal_error = float(problem.metric.total(ideal.errors))
+    found = define(
+        *_search(problem, form, coeffs.copy(), bounds, ideal_error, pieces if movable else None)
+    )
+    if shape.has_inequalities and shape_faults(found, shape, task.low, task.high).any():
+        return define(coeffs, bounds)
+    return found
 
 
 def _search(
@@ -58,7 +80,7 @@ def _search(
 ) -> tuple[Floats, Floats]:
     """Better coefficients and bounds. Without `max_pieces`, the bounds stay."""
     inputs, rng = Inputs(problem, form, bounds), np.random.default_rng(0)
-    left, right = problem.tails
+    left, right = problem.shape.tails
     pool = Pool(inputs, None if left is None else coeffs[0], None if right is None else coeffs[-1])
     cuts = inputs.cuts_at(bounds)
     free = pool.free_pieces(cuts)
@@ -85,8 +107,8 @@ def _search(
             cuts = pool.improve(cuts, max_pieces)
 
     if movable:
-        coeffs, bounds = np.zeros((cuts.size - 1, coeffs.shape[1])), inputs.bounds_at(cuts)
-        set_tails(problem, coeffs, form)
+        # Only the tails keep their rows.
+        coeffs, bounds = coeffs[[0] + [-1] * (cuts.size - 2)], inputs.bounds_at(cuts)
     for i in pool.free_pieces(cuts):
         coeffs[i] = pool.best(*cuts[i : i + 2])[1]
     return coeffs, bounds

@@ -1,6 +1,5 @@
 """Choose the points: quick methods first, and slower ones only while optimality is in doubt."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,7 @@ from pypace.fitting.partition.density import map_density
 from pypace.fitting.partition.greedy import improve_greedily
 from pypace.fitting.partition.lattice import lay_out
 from pypace.fitting.partition.polish import polish
-
-PieceErrors = Callable[[Floats], Floats]
+from pypace.fitting.partition.squares import least_squares_points
 
 _NEAR_OPTIMAL = 1.007
 _NEGLIGIBLE_GAIN = 0.004
@@ -24,23 +22,56 @@ _MAX_GREEDY_PIECES = 100  # beyond, `lay_out` does as well in a fifth of the tim
 _MAX_GREEDY_COEFFS = 600
 
 
-def optimal_points(
-    problem: Problem,
-    pieces: int,
-    roundoff: float,
-    enough: float,
-    coupled: PieceErrors | None = None,
-) -> Floats:
+def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float) -> Floats:
     """At most `pieces` + 1 points with the least error, or any with an error of `enough`.
 
-    `roundoff` is that of the table's dtype. `coupled` gives the errors where
-    pieces depend on their neighbours.
+    `roundoff` is that of the table's dtype.
     """
-    ends = np.array([problem.target.low, problem.target.high])
-    breaks = problem.survey.breaks
-    anchors = np.union1d(ends, breaks) if breaks.size < pieces else ends
-    low_degree = replace(problem, degree=min(problem.degree, 3))
+    shape, candidates = problem.shape, []
+    if shape.smooth < 0 or problem.metric.squares:
+        points = _best_points(problem, pieces, roundoff, enough, coupled=False)
+        if problem.weight is not None and shape.tails[1] is not None:
+            # Where the weight is zero any partition is as good, and the tails are the safest.
+            inward = np.hstack(
+                [points[0], points[1:-1].clip(*problem.weight.support()), points[-1]]
+            )
+            points = np.unique(inward)
+        turns = shape.direction and shape.violations(problem.solve(points[:-1], points[1:])).any()
+        if shape.smooth < 0 and not (turns or shape.pins):
+            return points
+        candidates.append(points)
+    candidates.append(_best_points(problem, pieces, roundoff, enough, coupled=True))
+    if len(candidates) == 1:
+        return candidates[0]
+    return min(
+        candidates,
+        key=lambda points: float(
+            problem.metric.total(problem.solve_shaped(points, rough=True).errors)
+        ),
+    )
+
+
+def _best_points(
+    problem: Problem, pieces: int, roundoff: float, enough: float, coupled: bool
+) -> Floats:
+    """Without `coupled`, each piece is judged alone, whatever the shape asks of it."""
+    survey = problem.survey
+    ends, breaks = survey.ends, survey.breaks
+    anchors = (
+        np.union1d(ends, breaks)
+        if breaks.size < pieces and not (coupled and problem.shape.smooth > 0)
+        else ends
+    )
+    low_degree = replace(
+        problem, degree=min(problem.degree, 3), survey=replace(survey, function=survey.truth)
+    )
     exact = low_degree.solve(anchors[:-1], anchors[1:]).errors <= 4 * problem.rounding
+    if coupled and exact.any() and (problem.shape.smooth >= 0):  # a jump or the seam may spoil them
+        exact &= (
+            low_degree.solve_shaped(anchors, rough=True).errors <= 64 * problem.rounding
+            if problem.shape.smooth < 3
+            else False
+        )
     if exact.all() or pieces == 1:
         return anchors
 
@@ -50,7 +81,9 @@ def optimal_points(
     rounding = roundoff * problem.scale
     enough = max(enough, problem.noise / 4, rounding / 1024)
 
-    def independent(points: Floats) -> Floats:
+    def errors_of(points: Floats) -> Floats:
+        if coupled:
+            return problem.solve_shaped(points, rough=True).errors
         return problem.solve(points[:-1], points[1:]).errors
 
     def in_doubt(partition: Partition) -> bool:
@@ -58,7 +91,7 @@ def optimal_points(
         if partition.error <= max(enough, 30 * problem.noise, rounding / 16):
             return False
         if pieces <= _FEW_PIECES:
-            bound = errors[errors > 4 * problem.rounding].min(initial=np.inf)
+            bound = errors[errors > 16 * problem.rounding].min(initial=np.inf)
         else:
             bound = np.mean(errors[errors > problem.noise] ** (1 / problem.order)) ** problem.order
         return bool(partition.error > min(bound, _strain(problem, partition)) * _NEAR_OPTIMAL)
@@ -66,14 +99,13 @@ def optimal_points(
     def score(partition: Partition) -> float:
         return float(problem.metric.total(partition.errors))
 
-    errors_of = coupled or independent
     best = balance(errors_of, density, problem.order, pieces, anchors, exact, enough)
     if anchors.size > 2 and in_doubt(best):  # a mild kink may not deserve a point
         free = balance(errors_of, density, problem.order, pieces, ends, np.array([False]), enough)
         best = min(best, free, key=score)
-    if coupled is None and problem.metric.squares:
-        return _descend(problem, best)
-    if coupled is None and in_doubt(best):
+    if not coupled and problem.metric.squares:
+        return np.unique(least_squares_points(problem, density, best))
+    if not coupled and in_doubt(best):
         if breaks.size or pieces <= _MAX_LOCAL_PIECES:
             best = polish(problem, density, best, enough, spacing=0.2)
         else:
@@ -94,7 +126,7 @@ def _strain(problem: Problem, partition: Partition) -> float:
     as large as theirs, an exact piece leaves no slack to share.
     """
     points, errors = partition.points, partition.errors
-    exact = np.flatnonzero(errors <= 4 * problem.rounding)
+    exact = np.flatnonzero(errors <= 16 * problem.rounding)
     if not exact.size:
         return np.inf
     share = min(_NEGLIGIBLE_GAIN * errors.size / (problem.order * exact.size), 0.5)
@@ -104,49 +136,20 @@ def _strain(problem: Problem, partition: Partition) -> float:
     return float(widened[np.append(left, right) > 0].min(initial=np.inf))
 
 
-def _descend(problem: Problem, start: Partition) -> Floats:
-    """Minimise the total squared error, which equal shares do only for very many pieces."""
-    from scipy.optimize import minimize
-
-    points, unit = start.points, float(np.linalg.norm(start.errors))
-    if start.error <= 100 * problem.noise:
-        return np.unique(points)
-    widths = np.diff(points)
-    reach = 0.45 * np.minimum(widths[:-1], widths[1:])
-    reach[np.isin(points[1:-1], problem.survey.breaks)] = 0
-
-    def moved(shifts: Floats) -> Floats:
-        return points + np.pad(shifts * reach, 1)
-
-    def total_and_gradient(shifts: Floats) -> tuple[float, Floats]:
-        trial = moved(shifts)
-        pieces = problem.solve(trial[:-1], trial[1:])
-        ends, y = pieces.end_values(), problem.target(trial[1:-1])
-        slopes = ((ends[:-1, 1] - y) / unit) ** 2 - ((ends[1:, 0] - y) / unit) ** 2
-        return float(np.sum((pieces.errors / unit) ** 2)), slopes * reach
-
-    best = minimize(
-        total_and_gradient,
-        np.zeros(reach.size),
-        jac=True,
-        bounds=[(-1, 1)] * reach.size,
-        options={"maxfun": 40, "ftol": 1e-5, "gtol": 0},
-    )
-    return np.unique(moved(best.x) if best.fun < 1 else points)
-
-
 def uniform_points(problem: Problem, pieces: int) -> Floats:
     """Even points. Between tails, over the span at which the tails and the pieces err alike."""
-    low, high = problem.target.low, problem.target.high
-    left, right = problem.tails
+    low, high = problem.survey.low, problem.survey.high
+    left, right = problem.shape.tails
     if left is None:
         return np.unique(np.linspace(low, high, pieces + 1))
-    problem = replace(problem, metric=problem.metric.peak)
+    if problem.metric.squares:  # its weight multiplies the squared error
+        problem = replace(problem.unweighted, weight=problem.weight and problem.weight.root())
     inner = pieces - 1 - (right is not None)
     x = np.linspace(low, high, 12289)
-    y = problem.target(x)
-    left_errors = np.maximum.accumulate(np.abs(y - np.polyval(left, x)))
-    right_errors = np.maximum.accumulate(np.abs(y - np.polyval(right or left, x))[::-1])
+    y = problem.survey.function(x)
+    factors = problem.factors(x, y)
+    left_errors = np.maximum.accumulate(np.abs(y - left.at(x)) * factors)
+    right_errors = np.maximum.accumulate(np.abs((y - (right or left).at(x)) * factors)[::-1])
     best, failed, met = None, problem.noise, 2.0
     for _ in range(16 if inner else 0):
         level = np.sqrt(failed * met)

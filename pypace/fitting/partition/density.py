@@ -9,6 +9,7 @@ from pypace.fitting._types import Floats, Indices
 
 _MAX_ROUNDS = 12
 _MAX_CHILDREN = 8
+MANY_BREAKS = 64
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,25 @@ def subdivide(edges: Floats, counts: Indices) -> Floats:
     return np.interp(np.arange(counts.sum() + 1), np.append(0, counts.cumsum()), edges)
 
 
-def map_density(problem: Problem, cells: int, anchors: Floats, level: float = 0.0) -> Density:
-    """Split the domain, at `anchors` too, into about `cells` cells or down to `level`."""
-    landmarks = problem.survey.landmarks
+def map_level(problem: Problem, level: float) -> Density:
+    """The density of pieces that have this error."""
+    survey = problem.survey
+    cells = 512 + survey.landmarks.size // 8
+    if survey.breaks.size <= MANY_BREAKS:
+        return map_density(problem, cells, survey.breaks, level)
+    # The breaks take most of the pieces, so cells must straddle them to show what they cost.
+    between = np.union1d(survey.ends, survey.breaks[:-1] / 2 + survey.breaks[1:] / 2)
+    return map_density(problem, 8 * between.size, survey.ends, level, cuts=between)
+
+
+def map_density(
+    problem: Problem, cells: int, anchors: Floats, level: float = 0.0, cuts: Floats | None = None
+) -> Density:
+    """Split the domain, at `anchors` too, into about `cells` cells or down to `level`.
+
+    Cells are cut evenly among the `cuts`, which by default are the landmarks.
+    """
+    landmarks = problem.survey.landmarks if cuts is None else cuts
     ranks = np.arange(landmarks.size, dtype=np.float64)
     edges = np.union1d(np.interp(np.linspace(0, ranks[-1], 9), ranks, landmarks), anchors)
     errors = np.empty(edges.size - 1)

@@ -8,7 +8,7 @@ import numpy as np
 from pypace.fitting._problem import Problem
 from pypace.fitting._types import Floats
 from pypace.fitting.partition.balance import Partition
-from pypace.fitting.partition.density import Density
+from pypace.fitting.partition.density import MANY_BREAKS, Density
 
 _FIRST_LEVELS = 1 / np.array(
     [2, 1.3, 1.12, 1.06, 1.035, 1.02, 1.012, 1.006]
@@ -28,9 +28,9 @@ def improve_greedily(
     """Search for the least level that `pieces` pieces can meet, below that of `start`."""
     best, levels = start, start.error * _FIRST_LEVELS
     for _ in range(_MAX_ROUNDS):
-        ends = np.tile([problem.target.low, problem.target.high], (levels.size, 1))
+        ends = np.tile([problem.survey.low, problem.survey.high], (levels.size, 1))
         points = _cover(problem, density, ends, levels, density.masses[-1] / pieces, pieces)
-        covered = points[-1] == problem.target.high
+        covered = points[-1] == problem.survey.high
         if covered.any():
             found = np.unique(points[:, covered.argmax()])
             best = Partition(found, problem.solve(found[:-1], found[1:]).errors)
@@ -51,9 +51,19 @@ def fewest_points(problem: Problem, density: Density, level: float, limit: int) 
     piece_mass = level ** (1 / problem.order)
     blocks = max(1, int(density.masses[-1] / piece_mass / _PIECES_PER_BLOCK))
     edges = density.position_of(np.linspace(0, density.masses[-1], blocks + 1))
+    breaks = problem.survey.breaks
+    if breaks.size > MANY_BREAKS:  # a block that ends at a break wastes less, so it can be short
+        edges = density.position_of(np.linspace(0, density.masses[-1], 3 * blocks + 1))
+        nearest = breaks[np.searchsorted(breaks, edges[1:-1]).clip(0, breaks.size - 1)]
+        edges[1:-1] = np.where(
+            np.abs(density.mass_at(nearest) - density.mass_at(edges[1:-1])) < 8 * piece_mass,
+            nearest,
+            edges[1:-1],
+        )
+        edges = np.unique(edges)
     ends = np.column_stack([edges[:-1], edges[1:]])
     steps = min(limit, 8 * _PIECES_PER_BLOCK)
-    points = _cover(problem, density, ends, np.full(blocks, level), piece_mass, steps)
+    points = _cover(problem, density, ends, np.full(len(ends), level), piece_mass, steps)
     found = np.unique(points)
     return found if np.array_equal(points[-1], ends[:, 1]) and found.size <= limit + 1 else None
 
@@ -82,7 +92,7 @@ def _reach(
     piece_mass: float,
 ) -> Floats:
     """How far towards its end a piece from each start can go within its level."""
-    stops = np.append(problem.survey.breaks, problem.target.high)
+    stops = np.append(problem.survey.breaks, problem.survey.high)
     rows = np.arange(start.size)
     good, bad, start_mass = start, end, density.mass_at(start)
     masses = start_mass[:, None] + piece_mass * _FIRST_WIDTHS

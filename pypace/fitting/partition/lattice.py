@@ -36,7 +36,7 @@ def lay_out(problem: Problem, density: Density, pieces: int) -> Partition:
         least = int((walks[-1] >= pieces).argmax())
         low, high = levels[max(least - 1, 0)], levels[least]
     points = density.position_of(unit * walks[:, least])
-    points[-1] = problem.target.high
+    points[-1] = problem.survey.high
     return Partition(points, problem.solve(points[:-1], points[1:]).errors)
 
 

@@ -1,0 +1,1 @@
+"""Everything that calls the user's functions before the search for a table begins."""
