@@ -129,14 +129,17 @@ def decode(fields: Any) -> Contents:
     if fields.get("format") != FORMAT:
         found = describe(fields["format"]) if "format" in fields else "missing"
         raise ValueError(f'it is not a table: format is {found}; expected "{FORMAT}"')
-    require_readable(_count(fields.get("version"), "version", 1))
+    require_readable(read_count(fields.get("version"), "version", 1))
     if missing := [name for name in _REQUIRED if name not in fields]:
         raise ValueError(f"it lacks the field {missing[0]!r}")
     dtype = fields["dtype"]
     require_choice(dtype, CODES, "dtype")
     require_choice(fields["points_dtype"], CODES, "points_dtype")
     require_choice(fields["error"], (None, "abs", "rel", "l2"), "error")
-    pieces, degree = _count(fields["pieces"], "pieces", 1), _count(fields["degree"], "degree", 0)
+    pieces, degree = (
+        read_count(fields["pieces"], "pieces", 1),
+        read_count(fields["degree"], "degree", 0),
+    )
     require_within_limits(pieces, degree)
 
     coeffs = np.array(
@@ -171,7 +174,7 @@ def decode(fields: Any) -> Contents:
     return Contents(definition, fields["error"], max_error)
 
 
-def _count(value: Any, name: str, least: int) -> int:
+def read_count(value: Any, name: str, least: int) -> int:
     if not (isinstance(value, float) and value.is_integer() and value >= least):
         raise ValueError(f"{name} is {describe(value)}; expected a whole number, {least} or more")
     return int(value)

@@ -219,6 +219,10 @@ def test_the_division_of_a_masked_softmax_is_replaced_too():
     assert_close(y, model(data()))
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="it has gone")
+
+
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_is_named_behind_helpers_and_methods():
     scripted = torch.jit.script(hand_softmax)
@@ -304,6 +308,7 @@ def test_what_is_left_exact_is_named(name, function):
     assert_equal(y, model(data()))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_torchscript_is_named():
     model = nn.Sequential(torch.jit.script(nn.GELU()), Calls(torch.jit.script(hand_softmax)))
@@ -311,6 +316,8 @@ def test_torchscript_is_named():
         model(data())
     assert report.left_exact == {"0": 1, "hand_softmax": 1}
     assert "TorchScript" in str(report)
+    with pytest.raises(ValueError, match="TorchScript cannot be converted, and 0 runs"):
+        pypace.torch.convert(model)
 
 
 def test_only_the_model_is_approximated_however_it_is_entered():
@@ -330,7 +337,7 @@ def test_only_the_model_is_approximated_however_it_is_entered():
 
 
 def test_own_tables():
-    tables = {"gelu": pypace.Table([[2, 0]], [0, 1]), "rsqrt": pypace.Table([[0.5]], [0, 9])}
+    tables = {"gelu": pypace.Table([[2, 0]], [0, 1]), "rsqrt": pypace.Table([[0.5]], [0, 999])}
     model, x = nn.Sequential(nn.GELU(), nn.LayerNorm(6)), data()
     with approximate(model, tables=tables):
         assert_close(model(x), centred(x))

@@ -2,22 +2,17 @@
 
 import functools
 import gc
-import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pypace
 from torch_cases import assert_equal, gradients, torch
-from torch_models import COARSE, FINE, NONE, Calls, data
+from torch_models import COARSE, FINE, NONE, Calls, data, needs_modes_in_graphs
 
 nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
 approximate = pypace.torch.approximate
 checkpoints = pytest.importorskip("torch.utils.checkpoint")
-needs_stances = pytest.mark.skipif(
-    torch.__version__ < "2.6", reason="it cannot be told to be eager"
-)
 
 
 class Rematerialized(torch.autograd.Function):
@@ -48,7 +43,14 @@ def selective(layer):
     return lambda x: checkpoints.checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
 
 
+def decorated(layer):
+    if torch.__version__ < "2.14":
+        pytest.skip("its checkpoint is no decorator")
+    return checkpoints.checkpoint(use_reentrant=False)(layer)
+
+
 WRAPPERS = {
+    "decorated": decorated,
     "plain": lambda layer: lambda x: checkpoints.checkpoint(layer, x, use_reentrant=False),
     "reentrant": lambda layer: lambda x: checkpoints.checkpoint(layer, x, use_reentrant=True),
     "custom": lambda layer: lambda x: Rematerialized.apply(layer, x),
@@ -73,6 +75,32 @@ def test_recomputation_resumes_nested_blocks_in_their_order(torch_library, name)
     assert_close(gradient(WRAPPERS[name]), gradient(lambda layer: layer))
 
 
+@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("is_module", [False, True])
+def test_a_converted_model_recomputes_with_its_tables(torch_library, name, is_module):
+    def layer(x):
+        return F.gelu(F.layer_norm(x.tanh(), [6]))
+
+    def gradient(wrap):
+        inner = Calls(layer) if is_module or name == "composable" else layer
+        model, x = Calls(wrap(inner)), data(device=torch_library.device).requires_grad_()
+        model.inner = inner
+        pypace.torch.convert(model, pypace.torch.Recipe(**COARSE))(x).square().sum().backward()
+        return x.grad
+
+    assert_close(gradient(WRAPPERS[name]), gradient(lambda layer: layer))
+
+
+def test_a_block_inside_a_checkpoint_does_not_spread_in_recomputation():
+    def twice(x):
+        x = model(x)
+        with approximate(model, **COARSE):
+            return model(x)
+
+    model = nn.Tanh()
+    assert_close(gradients(WRAPPERS["plain"](twice), data()), gradients(twice, data()))
+
+
 def test_a_function_that_a_transform_hides_is_named():
     class Squash(torch.autograd.Function):
         generate_vmap_rule = True
@@ -95,30 +123,18 @@ def test_a_graph_that_is_dropped_is_freed_at_once():
         gc.enable()
 
 
-@needs_stances
-def test_whole_graphs_run_uncompiled_in_this_thread_only():
-    compiled = []
-
-    def backend(graph, _):
-        compiled.append(threading.current_thread())
-        return graph
-
-    model = Calls(torch.compile(lambda x: F.gelu(x), backend=backend, fullgraph=True))
-    block = approximate(model, **COARSE)
-    # The main thread compiles: PyTorch 2.11 can crash once a thread that has compiled is gone.
-    with ThreadPoolExecutor(1) as other:
-        other.submit(block.__enter__).result()
-        inside = other.submit(model, data()).result()
-        beside = model(data())
-        other.submit(block.__exit__, None, None, None).result()
-    assert_equal(inside, pypace.fit("gelu", **COARSE)(data()))
-    assert_equal(beside, F.gelu(data()))
-    assert compiled == [threading.main_thread()]
-    assert_equal(model(data()), F.gelu(data()))
+@needs_modes_in_graphs
+def test_a_compiled_function_is_approximated_and_reported():
+    model = Calls(torch.compile(lambda x: F.gelu(x + 1), backend="eager"))
+    exact = model(data())
+    with approximate(model, **COARSE) as report:
+        assert_equal(model(data()), pypace.fit("gelu", **COARSE)(data() + 1))
+    assert (report.replaced["activation"], report.left_exact) == (1, {})
+    assert_equal(model(data()), exact)
     torch.compiler.reset()
 
 
-@needs_stances
+@needs_modes_in_graphs
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_runs_exact_and_is_named():
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -135,7 +151,7 @@ def test_flex_attention_runs_exact_and_is_named():
     assert_close(y, F.scaled_dot_product_attention(x, x, x, is_causal=True), rtol=1e-4, atol=1e-4)
 
 
-@needs_stances
+@needs_modes_in_graphs
 def test_a_cond_runs_exact_with_the_gradients_of_what_it_closes_over():
     def branch(x, weight):
         return torch.cond(torch.tensor(True), lambda x: (x * weight).tanh(), torch.sin, (x,))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
+
+from pypace._frameworks.torch import _private_models as private
 
 _OPERATORS = {
     **{name: name for name in ("exp", "rsqrt", "reciprocal", "softplus")},
@@ -15,21 +18,24 @@ _OPERATORS = {
 }
 
 
-@functools.cache
-def _has_gpu_policy(operator: str) -> bool:
-    """The dispatcher is asked, since the list grows from release to release."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", "AutocastCUDA")
-
-
 def widens(function: str, x: torch.Tensor) -> bool:
     """Whether the function would get x in float32."""
     return (
         x.is_cuda
-        and x.dtype.itemsize == 2
         and torch.is_autocast_enabled("cuda")
+        and x.dtype in (torch.float16, torch.bfloat16)
         and function in _OPERATORS
-        and _has_gpu_policy(_OPERATORS[function])
+        and private.gpu_autocast_widens(_OPERATORS[function])
     )
+
+
+def without(function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function on x with autocast off, since x has been cast already."""
+    device = "cuda" if x.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return function(x, *args, **kwargs)
+    with torch.autocast(device, enabled=False):
+        return function(x, *args, **kwargs)
 
 
 def narrowed(x: torch.Tensor) -> torch.Tensor:

@@ -4,65 +4,103 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from pypace._frameworks.torch._private import have_memory
+from pypace._frameworks.torch import _private
+from pypace._table import Table
+from pypace.torch._models.rules import Call, Rescaling
+from pypace.torch._models.settings import KINDS, ROLES, Settings
+from pypace.torch._models.tables import Tables
 
-KINDS = ("activation", "softmax", "norm")
 _MOST_PENDING = 256
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
+    """A function that a module calls."""
+
     module: str
-    """The innermost module's name in `named_modules()`, which is "" for the model itself."""
+    """The module's name in `named_modules()`, which is "" for the model itself."""
     kind: str
     function: str
-
-
-class Squaring(NamedTuple):
-    """The inputs are `factor * values**2 + offset`, which is worked out for the bounds alone."""
-
-    factor: float
-    offset: float
-
-
-def are_plain(*tensors: torch.Tensor) -> bool:
-    """Whether they hold their own values: not fake, sharded or under a transform."""
-    return have_memory(tensors) and not torch._C._are_functorch_transforms_active()
 
 
 class _Range:
     """Bounds that stay on their device until someone asks, so that no call waits for the GPU."""
 
     def __init__(self) -> None:
-        self._bounds: dict[tuple[torch.device, Squaring | None], list[torch.Tensor]] = {}
+        self._bounds: dict[tuple[torch.device, Rescaling], list[torch.Tensor]] = {}
 
-    def include(self, x: torch.Tensor, squaring: Squaring | None) -> None:
-        if not x.numel():
-            return
-        bounds = self._bounds.setdefault((x.device, squaring), [])
-        bounds += x.detach().aminmax()
-        if len(bounds) > _MOST_PENDING:
-            bounds[:] = torch.stack(bounds).aminmax()
+    def include(self, x: torch.Tensor, rescaling: Rescaling) -> None:
+        if x.numel():
+            bounds = self._bounds.setdefault((x.device, rescaling), [])
+            bounds += x.aminmax()
+            if len(bounds) > _MOST_PENDING:
+                bounds[:] = _extremes(torch.stack(bounds))
 
     def values(self) -> list[torch.Tensor]:
-        found = []
-        for (_, squaring), bounds in self._bounds.items():
-            values = torch.stack(bounds).double().cpu()
-            found.append(squaring.factor * values**2 + squaring.offset if squaring else values)
-        return found
+        return [
+            rescaling.factor * torch.stack(bounds).double().cpu() ** rescaling.power
+            + rescaling.offset
+            for (_, rescaling), bounds in self._bounds.items()
+        ]
+
+
+def _extremes(values: torch.Tensor) -> list[torch.Tensor]:
+    """The least and the greatest. A call that saw NaN does not hide what the others saw."""
+    ordered = values.sort().values  # NaN comes last.
+    return [ordered[0], torch.where(ordered.isnan(), ordered[0], ordered).max()]
 
 
 def _span(ranges: list[_Range]) -> tuple[float, float] | None:
     values = [values for one in ranges for values in one.values()]
     if not values:
         return None
-    low, high = torch.cat(values).aminmax()
+    low, high = _extremes(torch.cat(values))
     return float(low), float(high)
+
+
+def _domain(table: Table) -> tuple[float, float]:
+    """The inputs that a table was made for."""
+    low, high = table.definition.modes.domain or map(float, table.partition_points[[0, -1]])
+    if table.reduction is not None or table.outside == "periodic":
+        low, high = -math.inf, math.inf
+    elif table.arithmetic != "wide" and table.dtype == "float16":
+        largest = torch.finfo(torch.float16).max
+        low, high = max(low, -largest), min(high, largest)
+    return low, high
+
+
+class WatchedTables(Tables):
+    """Notes which tables are used, and the inputs of those that do not cover the whole line."""
+
+    def __init__(self, settings: Settings, module: str) -> None:
+        super().__init__(settings)
+        self.module = module
+        self.used: dict[str, Table] = {}
+        self.inputs: dict[str, _Range] = {}
+
+    def table(self, function: str) -> Table:
+        if function not in self.used:
+            table = self.used[function] = super().table(function)
+            if function not in ROLES and _domain(table) != (-math.inf, math.inf):
+                self.inputs[function] = _Range()
+        return self.used[function]
+
+    def apply(self, function: str, x: torch.Tensor) -> torch.Tensor:
+        y = super().apply(function, x)
+        if function in self.inputs and _has_values(x):
+            with _private.unwatched():
+                self.inputs[function].include(x.detach(), Rescaling())
+        return y
+
+
+def _has_values(x: torch.Tensor) -> bool:
+    """Whether it holds its own values: it is not fake, sharded or under a transform."""
+    return _private.have_memory([x]) and not _private.is_transforming()
 
 
 class Report:
@@ -75,33 +113,42 @@ class Report:
     {'tanh': (-1.0, 2.0)}
     """
 
-    def __init__(self, unused_tables: Collection[str] = ()) -> None:
-        self._unused_tables = unused_tables  # shrinks as the model runs
-        self._calls: collections.Counter[Site] = collections.Counter()
-        self._ranges: dict[Site, _Range] = collections.defaultdict(_Range)
-        self._exact: collections.Counter[tuple[str, str]] = collections.Counter()
+    def __init__(self, own_tables: Collection[str] = (), wants_ranges: bool = True) -> None:
+        self._own_tables, self._wants_ranges = own_tables, wants_ranges
+        self._calls: collections.Counter[CallSite] = collections.Counter()
+        self._ranges: dict[CallSite, _Range] = collections.defaultdict(_Range)
+        self._exact: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        self._tables: list[WatchedTables] = []
 
-    def add_replaced(
-        self,
-        site: Site,
-        operand: torch.Tensor,
-        inputs: Callable[[], torch.Tensor],
-        squaring: Squaring | None,
-    ) -> None:
+    def watch(self, settings: Settings, module: str) -> WatchedTables:
+        """The tables for a module, which this report will follow."""
+        self._tables.append(WatchedTables(settings, module))
+        return self._tables[-1]
+
+    def add_replaced(self, site: CallSite, operand: torch.Tensor, call: Call) -> None:
         self._calls[site] += 1
-        bounds = self._ranges[site]
-        if not are_plain(operand):
+        if not (self._wants_ranges and _has_values(operand)):
             return
         # A selective checkpoint finds its saved results by counting calls, and must miss these.
-        is_seen = torch._C._len_torch_dispatch_stack()
-        with (
-            _disable_current_modes() if is_seen else contextlib.nullcontext(),
-            torch._C.DisableTorchFunction(),
-        ):
-            bounds.include(inputs(), squaring)
+        with _private.unwatched() if _private.is_watched() else contextlib.nullcontext():
+            for values in call.inputs():
+                self._ranges[site].include(values, call.rescaling)
 
-    def add_exact(self, function: str, reason: str) -> None:
-        self._exact[function, reason] += 1
+    def add_exact(self, module: str, function: str, reason: str) -> None:
+        self._exact[module, function, reason] += 1
+
+    def used_tables(self) -> list[tuple[WatchedTables, str, Table]]:
+        """Each table that a call needed, with its module's tables and its function."""
+        return [(tables, *used) for tables in self._tables for used in tables.used.items()]
+
+    def refuse_nan(self) -> None:
+        """Raises `ValueError` if an input beyond a table's domain has made NaN."""
+        for record in self.beyond_domain:
+            if record["made_nan"]:
+                raise ValueError(
+                    f"{_describe_excess(record)}: give it a table with a wider domain, or one that "
+                    "is fitted without a domain"
+                )
 
     @property
     def replaced(self) -> dict[str, int]:
@@ -115,14 +162,23 @@ class Report:
     def left_exact(self) -> dict[str, int]:
         """The non-linear functions that ran as they are, and how often. Printing says why."""
         counts: collections.Counter[str] = collections.Counter()
-        for (function, _), calls in self._exact.items():
+        for (_, function, _), calls in self._exact.items():
             counts[function] += calls
         return dict(counts)
 
     @property
+    def exact_sites(self) -> list[dict[str, Any]]:
+        """A record for each function that a module left exact, with the reason."""
+        return [
+            {"module": module, "function": function, "calls": calls, "reason": reason}
+            for (module, function, reason), calls in self._exact.items()
+        ]
+
+    @property
     def unused_tables(self) -> list[str]:
         """The keys of `tables` that no call needed, such as "gelu" for a model of "gelu_tanh"."""
-        return sorted(self._unused_tables)
+        used = {name for tables, name, _ in self.used_tables() if name in tables.settings.own}
+        return sorted(set(self._own_tables) - used)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:
@@ -145,6 +201,21 @@ class Report:
             records.append({**site._asdict(), "calls": calls, "min": low, "max": high})
         return records
 
+    @property
+    def beyond_domain(self) -> list[dict[str, Any]]:
+        """A record for each table of a module that got inputs beyond its domain."""
+        records = []
+        for tables, function, table in self.used_tables():
+            span = _span([tables.inputs[function]]) if function in tables.inputs else None
+            low, high = domain = _domain(table)
+            if span is not None and (span[0] < low or span[1] > high):
+                with _private.unwatched():
+                    ends = torch.tensor(span, dtype=torch.float64, device="cpu")
+                    made_nan = bool(Tables(tables.settings).apply(function, ends).isnan().any())
+                place = {"module": tables.module, "function": function, "domain": domain}
+                records.append({**place, "min": span[0], "max": span[1], "made_nan": made_nan})
+        return records
+
     def __repr__(self) -> str:
         counts: collections.Counter[tuple[str, str]] = collections.Counter()
         for site, calls in self._calls.items():
@@ -155,8 +226,26 @@ class Report:
             lines.append(f"  {function} ({kind}) x {calls}")
             if function in ranges:
                 lines[-1] += ", inputs in [{:.4g}, {:.4g}]".format(*ranges[function])
+        if excesses := self.beyond_domain:
+            lines += ["Beyond a table's domain:", *(f"  {_describe_excess(r)}" for r in excesses)]
         lines.append("Left exact:" if self._exact else "Left exact: nothing")
-        lines += [f"  {name} x {calls}: {why}" for (name, why), calls in self._exact.items()]
+        exact = collections.defaultdict(dict)  # type: ignore[var-annotated]
+        for (module, function, reason), calls in self._exact.items():
+            exact[function, reason][module or "the model"] = calls
+        for (function, reason), modules in exact.items():
+            lines.append(f"  {function} x {sum(modules.values())}: {reason}")
+            lines.append(f"    in {', '.join(modules)}")
         if self.unused_tables:
             lines.append(f"Your tables that were not used: {', '.join(self.unused_tables)}")
         return "\n".join(lines)
+
+
+def _describe_excess(record: dict[str, Any]) -> str:
+    return (
+        "{function} in {place} got inputs in [{min:.4g}, {max:.4g}], beyond its table's domain "
+        "[{domain[0]:.4g}, {domain[1]:.4g}]{outcome}"
+    ).format(
+        **record,
+        place=record["module"] or "the model",
+        outcome=", and gave NaN" if record["made_nan"] else "",
+    )

@@ -8,43 +8,55 @@ works, its layout.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
-from pypace import _functions
+from pypace._frameworks.torch import _private
+from pypace._frameworks.torch import _private_models as private
+from pypace._runtime.compilers import not_traced
 from pypace.torch._models import autocast
-from pypace.torch._models.report import Squaring, are_plain
-from pypace.torch._models.tables import ACTIVATIONS, Tables
+from pypace.torch._models.settings import ACTIVATIONS
+from pypace.torch._models.tables import Tables, widened
 
 _IS_2_4 = torch.__version__ < "2.5"
+_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
 
 class Exact(Exception):
-    """Its message says why a call is not approximated."""
+    """A rule's refusal. Its message says why a call is not approximated."""
+
+
+class Rescaling(NamedTuple):
+    """The map `factor * value**power + offset`, which a report applies to its bounds alone."""
+
+    factor: float = 1
+    power: int = 1
+    offset: float = 0
 
 
 class Call:
-    """What a rule can use, and what it has to tell."""
+    """One call of a rule: what the rule can use, and what it has to tell the report.
+
+    Attributes:
+        exact: The function that the model called.
+        function: The call's name in the report, or "" for a step that is not counted.
+        inputs: Gives tensors that hold the function's inputs, once `rescaling` is applied to them.
+    """
+
+    inputs: Callable[[], Iterable[Tensor]]
+    rescaling = Rescaling()
 
     def __init__(self, tables: Tables, exact: Callable[..., Any]) -> None:
-        self.tables, self.exact = tables, exact
-        self.function = ""
-        self.inputs: Callable[[], Tensor] | None = None
-        self.squaring: Squaring | None = None
+        self.tables, self.exact, self.function = tables, exact, ""
 
-    def saw(self, function: str, inputs: Tensor | Callable[[], Tensor]) -> None:
-        """Names the call in the report. Inputs that cost a pass are only computed if wanted."""
-        self.function = function
-        self.inputs = inputs if callable(inputs) else lambda: inputs
+    def saw(self, function: str, x: Tensor) -> None:
+        self.function, self.inputs = function, lambda: [x.detach()]
 
     def table(self, name: str, x: Tensor) -> Tensor:
         self.saw(name, x)
@@ -57,11 +69,6 @@ class Rule(NamedTuple):
     replace: Callable[..., Tensor]
     is_step: bool = False
     """Whether it is part of something spelled out by hand, rather than a whole operation."""
-
-
-def _wide(x: Tensor) -> Tensor:
-    """x in the dtype that PyTorch computes in, for rules that take several steps."""
-    return x if x.dtype == torch.float64 else x.float()
 
 
 # Activations
@@ -95,7 +102,7 @@ def _elu(
         return call.table("elu", input)
     if input_scale <= 0:
         raise Exact("its input is scaled by a negative number")
-    x = _wide(input)
+    x = widened(input)
     y = call.table("elu", x * input_scale)
     return torch.where(x > 0, y * (scale / input_scale), y * (scale * alpha)).to(input.dtype)
 
@@ -111,7 +118,7 @@ def _selu(call: Call, input: Tensor) -> Tensor:
 def _softplus(call: Call, input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     if beta == 1 and threshold >= 20:  # where softplus is x to within 2e-9
         return call.table("softplus", input)
-    x = _wide(input)
+    x = widened(input)
     y = torch.where(x * beta > threshold, x, call.table("softplus", x * beta) / beta)
     return y.to(input.dtype)
 
@@ -125,7 +132,7 @@ def _glu(call: Call, input: Tensor, dim: int = -1) -> Tensor:
     if input.ndim == 0 or input.shape[dim] % 2:
         raise Exact("its input cannot be halved")
     first, second = input.chunk(2, dim)
-    return (first * call.table("sigmoid", _wide(second))).to(input.dtype)
+    return (first * call.table("sigmoid", widened(second))).to(input.dtype)
 
 
 # Softmax
@@ -145,14 +152,11 @@ def _softmax(
         dim = 0 if input.ndim in (0, 1, 3) else 1
     if isinstance(dtype, bool):  # aten._softmax's half_to_float
         dtype = torch.float32 if dtype else None
-    if not hasattr(dim, "__index__") or input.ndim == 0:
+    if isinstance(dim, str) or input.ndim == 0:
         raise Exact("it has no numbered dimension")
     call.saw("softmax", input)
     x = input if dtype is None else input.to(dtype)
-    exp, reciprocal = call.tables["exp"], call.tables["reciprocal"]
-    with torch._C._DisableAutocast():
-        y: Tensor = _functions.softmax(x, dim, exp=exp, reciprocal=reciprocal)
-    return y.contiguous()
+    return autocast.without(call.tables.softmax, x, dim).contiguous()  # type: ignore[no-any-return]
 
 
 def _attention(
@@ -166,94 +170,31 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if hasattr(attn_mask, "_materialize"):  # torch.nn.attention.bias
-        attn_mask = attn_mask._materialize(query.device)  # type: ignore[union-attr]
-    query, key, value = map(autocast.narrowed, (query, key, value))
-    mask = None if attn_mask is None else autocast.narrowed(attn_mask)
-    if key.is_nested or value.is_nested or not query.dtype == key.dtype == value.dtype:
-        raise Exact("its query, key and value are not alike")
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
-        raise Exact(f"its mask is {mask.dtype}")
-    if not query.shape[-1]:
-        raise Exact("its heads are empty")
-    order = _storage_order(query, key, value, mask, dropout_p, is_causal, enable_gqa)
-
-    # PyTorch's kernels keep float32 here. 16 bits would blur large scores and small weights.
-    q, k, v = map(_wide, (query, key, value))
-    if enable_gqa:
-        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    with torch._C._DisableAutocast():
-        scores = (q * scale) @ k.transpose(-2, -1)
-        masked, blind = _masked(scores, mask, is_causal)
-        weights = _softmax(call, masked, -1)
-        if dropout_p:
-            weights = torch.dropout(weights, dropout_p, train=True)
-        y = (weights @ v).to(query.dtype)
-    call.saw("softmax", scores)
-    y = y if blind is None else torch.where(blind, 0, y)
-    return y if order is None else y.permute(order).contiguous().movedim((0, 1, 2, 3), order)
+    options = attn_mask, dropout_p, is_causal, scale, enable_gqa
+    try:
+        y = call.tables.attention(query, key, value, *options)
+    except (TypeError, ValueError) as error:
+        call.tables.table("exp"), call.tables.table("reciprocal")  # A failed fit is an error.
+        raise Exact(str(error)) from None
+    call.function, call.inputs = "softmax", lambda: _products(query, key, enable_gqa)
+    call.rescaling = Rescaling(1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
+    if y.ndim != 4 or torch.compiler.is_compiling() or y.shape[2] == 1:
+        return y
+    order = private.attention_layout(query, key, value, *options)
+    return y.permute(order).contiguous().movedim((0, 1, 2, 3), order)
 
 
-def _storage_order(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    enable_gqa: bool,
-) -> tuple[int, ...] | None:
-    """The result's dimensions, outermost first, if PyTorch would pick a fused kernel."""
-    if query.ndim != 4 or not are_plain(query, key, value):
-        return None
-    options: dict[str, Any] = {"enable_gqa": True} if enable_gqa else {}
-    kernel = SDPBackend.MATH.value
-    with contextlib.suppress(RuntimeError):  # none that is enabled would do
-        kernel = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
-    if kernel == SDPBackend.MATH.value:
-        return None
-    if kernel == SDPBackend.EFFICIENT_ATTENTION.value or (_IS_2_4 and query.is_cpu):
-        return 0, 2, 1, 3
-    return (*sorted(range(3), key=query.stride, reverse=True), 3)
-
-
-def _masked(scores: Tensor, given: Tensor | None, is_causal: bool) -> tuple[Tensor, Tensor | None]:
-    """The masked scores, and which rows see nothing. Those stay unmasked, or they would be NaN."""
-    mask = _combined_mask(given, is_causal, scores)
-    if mask is None:
-        return scores, None
-    if given is None:
-        return torch.where(mask, scores, -math.inf), None
-    # The mask is small beside the scores, so all that can be done to it alone is.
-    if mask.is_floating_point():
-        blind = mask.isneginf().all(-1, keepdim=True)
-        return scores + torch.where(blind, 0, mask), blind
-    blind = ~mask.any(-1, keepdim=True)
-    return torch.where(mask | blind, scores, -math.inf), blind
-
-
-def _combined_mask(mask: Tensor | None, is_causal: bool, scores: Tensor) -> Tensor | None:
-    if not is_causal:
-        return mask
-    earlier = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if mask is None:
-        return earlier
-    return torch.where(earlier, mask, -math.inf) if mask.is_floating_point() else mask & earlier
-
-
-def _exp(call: Call, input: Tensor) -> Tensor:
-    table = call.tables["exp"]
-    if table.reduction is not None:
-        return call.table("exp", input)
-    # The hardware's table, or the user's, may cover only x <= 0.
-    x = _wide(input)
-    below = -x.abs() < float(table.partition_points[0])
-    small = call.tables.apply("exp", torch.where(below, 0, torch.where(x > 0, -x, x)))
-    large = call.tables.apply("reciprocal", torch.where(x > 0, small, 1))
-    y = torch.where(x > 0, torch.where(below, math.inf, large), torch.where(below, 0, small))
-    call.saw("exp", input)
-    return y.to(input.dtype)
+def _products(query: Tensor, key: Tensor, is_grouped: bool) -> Iterator[Tensor]:
+    """The products of all queries and keys, a block at a time."""
+    query, key = query.detach(), key.detach()
+    if query.dtype != torch.bfloat16 or query.dtype != key.dtype:  # float16 would overflow.
+        query, key = widened(query), widened(key)
+    if is_grouped:
+        query = query.reshape(*query.shape[:-3], key.shape[-3], -1, query.shape[-1])
+    per_row = max(query.shape[:-2].numel(), key.shape[:-2].numel()) * key.shape[-2]
+    rows = max(1, _SCORES_AT_ONCE[query.device.type] // max(per_row, 1))
+    for block in [query] if rows >= query.shape[-2] else torch.split(query, rows, -2):
+        yield autocast.without(torch.matmul, block, key.mT)
 
 
 # Norms
@@ -263,26 +204,30 @@ def _normalize(
     call: Call, x: Tensor, shape: Sequence[int], affine: list[Any], eps: float, centred: bool
 ) -> Tensor:
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    if x.shape[-len(shape) :] != shape or any(t is not None and t.shape != shape for t in affine):
+    if x.shape[-len(shape) :] != shape or [t for t in affine if t is not None and t.shape != shape]:
         raise Exact("its shapes do not match")
     if not 0 <= eps < math.inf:
         raise Exact(f"its eps is {eps}")
-    rows = x.flatten(-len(shape))
-    vectors = [None if tensor is None else tensor.flatten() for tensor in affine]
+    rows, (weight, bias) = x, affine
+    if len(shape) > 1:
+        rows, (weight, bias) = (
+            x.flatten(-len(shape)),
+            [t if t is None else t.flatten() for t in affine],
+        )
 
-    def sizes() -> Tensor:
+    def sizes() -> list[Tensor]:
         """Their squares give the root's argument, but might overflow float16."""
+        if not x.numel():
+            return []
         if centred:
-            return rows.detach().std(-1, correction=0)
+            return [rows.detach().std(-1, correction=0)]
         dtype = torch.promote_types(x.dtype, torch.float32)
-        return torch.linalg.vector_norm(rows.detach(), dim=-1, dtype=dtype)  # type: ignore[no-any-return]
+        return [torch.linalg.vector_norm(rows.detach(), dim=-1, dtype=dtype)]
 
-    norm: Callable[..., Tensor] = _functions.layer_norm if centred else _functions.rms_norm
-    call.saw(norm.__name__, sizes if x.numel() else x)
-    call.squaring = Squaring(1 if centred else 1 / max(rows.shape[-1], 1), eps)
-    with torch._C._DisableAutocast():
-        y = norm(rows, *vectors, eps, rsqrt=call.tables["rsqrt"]).contiguous()
-    return y if len(shape) == 1 else y.unflatten(-1, shape)  # type: ignore[no-untyped-call]
+    call.function, call.inputs = "layer_norm" if centred else "rms_norm", sizes
+    call.rescaling = Rescaling(1 if centred else 1 / (math.prod(shape) or 1), 2, eps)
+    y: Tensor = autocast.without(call.tables.normalize, rows, weight, bias, eps, centred)
+    return y.contiguous() if len(shape) == 1 else y.contiguous().view(x.shape)
 
 
 def _layer_norm(
@@ -304,21 +249,29 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    default_eps, dtype = _rms_conventions(input.dtype, (input if weight is None else weight).dtype)
-    eps = default_eps if eps is None else eps
-    if _IS_2_4 and autocast.widens("pow", input):  # which it is made of there
+    dtype, weight_dtype = input.dtype, (input if weight is None else weight).dtype
+    if eps is None or weight_dtype != dtype:
+        default_eps, dtype = _rms_conventions(dtype, weight_dtype)
+        eps = default_eps if eps is None else eps
+    if _IS_2_4 and autocast.widens("pow", input):  # There it is made of a power.
         input, dtype = input.float(), torch.float32
-    return _normalize(call, input, normalized_shape, [weight], eps, centred=False).to(dtype)
+    y = _normalize(call, input, normalized_shape, [weight, None], eps, centred=False)
+    return y if y.dtype == dtype else y.to(dtype)
+
+
+@not_traced
+def _rms_conventions(x: torch.dtype, weight: torch.dtype) -> tuple[float, torch.dtype]:
+    """The default eps and the result's dtype. Both have changed, so PyTorch is asked."""
+    return _probe_rms_norm(x, weight)
 
 
 @functools.cache
-def _rms_conventions(x: torch.dtype, weight: torch.dtype) -> tuple[float, torch.dtype]:
-    """The default eps and the result's dtype. Both have changed, so PyTorch is asked."""
-    with _disable_current_modes(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of mixed dtypes
+def _probe_rms_norm(x: torch.dtype, weight: torch.dtype) -> tuple[float, torch.dtype]:
+    with _private.unwatched(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of mixed dtypes.
         probe = torch.full((1,), 2.0**-13, dtype=x, device="cpu")
         y = torch.nn.functional.rms_norm(probe, [1], torch.ones_like(probe, dtype=weight))
-        return torch.finfo(_wide(probe).dtype if y.item() > 0.1 else x).eps, y.dtype
+        return torch.finfo(widened(probe).dtype if y.item() > 0.1 else x).eps, y.dtype
 
 
 def _group_norm(
@@ -332,7 +285,7 @@ def _group_norm(
 ) -> Tensor:
     if input.ndim < 2 or input.shape[1] % num_groups or not input.numel():
         raise Exact("its channels cannot be grouped")
-    groups = _wide(input).reshape(len(input), num_groups, -1)
+    groups = widened(input).reshape(len(input), num_groups, -1)
     y = _layer_norm(call, groups, groups.shape[-1:], eps=eps).reshape(input.shape)
     by_channel = (-1, *[1] * (input.ndim - 2))
     call.function = "group_norm"
@@ -367,8 +320,10 @@ def _norm(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def _divide(call: Call, input: Any, other: Tensor, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is not None:
         raise Exact("it rounds")
-    quotient: Tensor = input * call.tables.apply("reciprocal", _wide(other))
-    return quotient.to(torch.result_type(input, other))
+    quotient: Tensor = input * call.tables.apply("reciprocal", widened(other))
+    # This is torch.result_type, which torch.compile cannot follow.
+    first, second = (t.new_empty([0] * t.ndim) if torch.is_tensor(t) else t for t in (input, other))
+    return quotient.to((first * second).dtype)
 
 
 def _reciprocal(call: Call, input: Tensor) -> Tensor:
@@ -388,7 +343,7 @@ RULES: dict[str, Rule] = {
     "glu": Rule("activation", _glu),
     "softmax": Rule("softmax", _softmax),
     "scaled_dot_product_attention": Rule("softmax", _attention),
-    "exp": Rule("softmax", _exp, is_step=True),
+    "exp": Rule("softmax", _named("exp"), is_step=True),
     "layer_norm": Rule("norm", _layer_norm),
     "rms_norm": Rule("norm", _rms_norm),
     "group_norm": Rule("norm", _group_norm),

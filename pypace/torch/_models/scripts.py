@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 
+from pypace._frameworks.torch._private_models import is_script
+
 
 def scripts_in(module: torch.nn.Module, name: str) -> list[str]:
     """The TorchScript that a module is, or reaches from its attributes and its class's methods."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return [name]
+    if is_script(module):
+        return [name or "the model"]
+    if not hasattr(torch.jit, "script"):
+        return []
     owner: type = type(module)
-    return sorted({*_reached(vars(module).values()), *_reached_by_class(owner)})
+    return sorted({*_reached(filter(callable, vars(module).values())), *_reached_by_class(owner)})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,8 +46,8 @@ def _reached(roots: Iterable[Any]) -> Iterator[str]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, torch._C.ScriptFunction):
-            yield str(value.name)
+        if is_script(value):
+            yield str(getattr(value, "name", type(value).__name__))
         elif isinstance(value, functools.partial):
             pending.append((value.func, home))
         elif isinstance(value, staticmethod | classmethod | types.MethodType):
@@ -54,7 +58,7 @@ def _reached(roots: Iterable[Any]) -> Iterator[str]:
             value = inspect.unwrap(value)
             is_home = home in (None, value.__module__)
             for named in _named_in(value) if inspect.isfunction(value) else ():
-                if is_home or isinstance(named, torch._C.ScriptFunction):
+                if is_home or is_script(named):
                     pending.append((named, value.__module__))
 
 
