@@ -13,13 +13,14 @@ from pypace._table import Table, load
 
 if TYPE_CHECKING:
     from pypace import hardware
-    from pypace.fitting import fit
+    from pypace.fitting import fit, fit_samples
 
 __all__ = [
     "Table",
     "aos2soa",
     "build_info",
     "fit",
+    "fit_samples",
     "get_include",
     "get_library_dir",
     "hardware",
@@ -37,7 +38,7 @@ __version__ = _VERSION
 _pwpa = pwpa_base  # torchPACE's name
 
 # Imported on first use, which keeps SciPy and the frameworks out of `import pypace`.
-_LAZY_FUNCTIONS = {"fit": "pypace.fitting"}
+_LAZY_FUNCTIONS = {"fit": "pypace.fitting", "fit_samples": "pypace.fitting"}
 _LAZY_MODULES = ("hardware", "torch")
 
 

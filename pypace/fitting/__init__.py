@@ -13,8 +13,11 @@
 6. _measure.py runs the stored table to find its `max_error`.
 
 With a tolerance, _tolerance.py repeats steps 3 to 6 to choose the dtype, degree and pieces.
+
+`fit_samples` (samples/) has its own steps 1 to 3, and shares steps 4 and 5.
 """
 
 from pypace.fitting._fit import fit
+from pypace.fitting.samples import fit_samples
 
-__all__ = ["fit"]
+__all__ = ["fit", "fit_samples"]
