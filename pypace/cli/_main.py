@@ -6,7 +6,8 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,9 +16,12 @@ from pypace._io.atomic import write_atomically
 from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import CODES
 from pypace._spec.modes import OUTSIDE
+from pypace.cli._csv import read_columns
 from pypace.cli._files import FORMATS, noting_inputs, refuse_overwriting, spell
 
-_FIT_OPTIONS = "pieces degree tol error partition continuous outside dtype arithmetic"
+_FIT_OPTIONS = "pieces degree tol error partition continuous smooth monotone outside dtype"
+_FUNCTION_OPTIONS = "domain arithmetic exact_at max_calls"
+_SAMPLE_OPTIONS = "x y decimal"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,31 +67,7 @@ def _parser() -> _Parser:
         run=_info
     )
 
-    fit = commands.add_parser("fit", help="fit a table to a function")
-    fit.set_defaults(run=_fit)
-    add = fit.add_argument
-    add("function", help="a name such as gelu, or module:function such as scipy.special:j0")
-    add("--domain", nargs=2, type=float, metavar=("A", "B"), help="a name can do without")
-    add("--pieces", type=int, help="at most this many (default 16; with --tol, a cap)")
-    add("--degree", type=int, help="of each piece (default 3; with --tol, chosen for speed)")
-    add("--tol", type=float, help="the largest error allowed")
-    add("--error", choices=["abs", "rel", "l2"], help="default: rel with range reduction, else abs")
-    where = fit.add_mutually_exclusive_group()
-    where.add_argument("--partition", choices=["optimal", "uniform"], default="optimal")
-    where.add_argument(
-        "--points",
-        dest="partition",
-        nargs="+",
-        type=float,
-        metavar="X",
-        help="the partition points themselves",
-    )
-    add("--continuous", action="store_true", help="make neighbouring pieces meet")
-    add("--outside", choices=list(OUTSIDE), help="what x beyond the domain gets (default nan)")
-    add("--dtype", choices=list(CODES), help="default: float32, or float64 where needed")
-    add("--arithmetic", choices=list(ARITHMETICS), default="wide", help="pace: the hardware unit's")
-    add("-o", "--output", metavar="FILE", help="save the table, as JSON unless FILE is .h or .hex")
-    add("--plot", metavar="IMAGE", help="save a picture of the table and its error")
+    _add_fit_options(commands.add_parser("fit", help="fit a table to a function or to samples"))
 
     export = commands.add_parser("export", help="write a saved table for C or the hardware unit")
     export.set_defaults(run=_export)
@@ -97,6 +77,46 @@ def _parser() -> _Parser:
     add("--name", help="for the C function (default: the file's stem)")
     add("-o", "--output", metavar="FILE", help="default: standard output")
     return parser
+
+
+def _add_fit_options(fit: argparse.ArgumentParser) -> None:
+    fit.set_defaults(run=_fit)
+    add = fit.add_argument
+    add("source", help="a name such as gelu, module:function such as math:sin, or a CSV file")
+    add("--pieces", type=int, help="at most this many (default 16; with --tol, a cap)")
+    add("--degree", type=int, help="of each piece (default 3, or with --tol chosen for speed)")
+    add("--tol", type=float, help="the largest error allowed, or for l2 on samples the RMS")
+    add("--error", choices=["abs", "rel", "l2"], help="default: l2 for samples, else abs or rel")
+    add("--weight", metavar="W", help="module:function, or for samples a column")
+    where = fit.add_mutually_exclusive_group()
+    where.add_argument("--partition", choices=["optimal", "uniform"])
+    where.add_argument(
+        "--points",
+        dest="partition",
+        nargs="+",
+        type=float,
+        metavar="X",
+        help="the partition points themselves",
+    )
+    switch = argparse.BooleanOptionalAction
+    add("--continuous", action=switch, help="make the pieces meet (the default for samples)")
+    add("--smooth", type=int, metavar="K", help="make K derivatives continuous too")
+    add("--monotone", action="store_true", help="never turn against the overall direction")
+    add("--outside", choices=list(OUTSIDE), help="what x beyond the domain gets (default nan)")
+    add("--dtype", choices=list(CODES), help="default: float32, or float64 where needed")
+    add("-o", "--output", metavar="FILE", help="save the table, as JSON unless FILE is .h or .hex")
+    add("--plot", metavar="IMAGE", help="save a picture of the table and its error")
+
+    add = fit.add_argument_group("for a function").add_argument
+    add("--domain", nargs=2, type=float, metavar=("A", "B"), help="a name can do without")
+    add("--arithmetic", choices=list(ARITHMETICS), help="pace: the hardware unit's")
+    add("--exact-at", nargs="+", type=float, metavar="X", help="give the function's value there")
+    add("--max-calls", type=int, metavar="N", help="call the function at no more points")
+
+    add = fit.add_argument_group("for a CSV file").add_argument
+    add("--x", metavar="COLUMN", help="a name from the header, or a number from 1")
+    add("--y", metavar="COLUMN", help="likewise")
+    add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file allows both")
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -113,11 +133,10 @@ def _info(_: argparse.Namespace) -> None:
 
 def _fit(options: argparse.Namespace) -> None:
     outputs = options.output, options.plot
-    settings = {name: getattr(options, name) for name in _FIT_OPTIONS.split()}
     with noting_inputs() as inputs:
-        function = _find_function(options.function)
+        fit = _for_samples(options) if _is_file(options.source) else _for_function(options)
         refuse_overwriting(inputs(), outputs)
-        table = pypace.fit(function, options.domain, **settings)
+        table = fit(**_given(options, _FIT_OPTIONS))
         refuse_overwriting(inputs(), outputs)
     contents = {}  # all are made before any is written, so that a failure changes no file
     if options.output is not None:
@@ -130,6 +149,37 @@ def _fit(options: argparse.Namespace) -> None:
     for path, content in contents.items():
         write_atomically(path, content)
     print(table)
+
+
+def _is_file(source: str) -> bool:
+    """Whether the source is a file of samples. A bare name is always a function's."""
+    is_path = "." in source or os.sep in source
+    return source.lower().endswith((".csv", ".tsv")) or (is_path and os.path.exists(source))
+
+
+def _given(options: argparse.Namespace, names: str) -> dict[str, Any]:
+    values = {name: getattr(options, name) for name in names.split()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_options(options: argparse.Namespace, names: str, source: str) -> None:
+    for name in _given(options, names):
+        raise ValueError(f"--{name.replace('_', '-')} does not apply to {source}")
+
+
+def _for_samples(options: argparse.Namespace) -> Callable[..., pypace.Table]:
+    _refuse_options(options, _FUNCTION_OPTIONS, "a file of samples")
+    chosen = {"x": options.x, "y": options.y, **_given(options, "weight")}
+    columns = read_columns(options.source, chosen, options.decimal)
+    return partial(pypace.fit_samples, columns["x"], columns["y"], weight=columns.get("weight"))
+
+
+def _for_function(options: argparse.Namespace) -> Callable[..., pypace.Table]:
+    _refuse_options(options, _SAMPLE_OPTIONS, "a function")
+    settings = _given(options, _FUNCTION_OPTIONS)
+    if options.weight is not None:
+        settings["weight"] = _find_function(options.weight)
+    return partial(pypace.fit, _find_function(options.source), **settings)
 
 
 def _find_function(name: str) -> Any:

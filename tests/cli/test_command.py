@@ -1,6 +1,8 @@
 """The pypace command, and its exports run from C."""
 
+import math
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -215,3 +217,85 @@ def test_a_reader_that_has_left_gets_no_message():
         command = [sys.executable, "-m", "pypace", "info"]
         result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_fits_constraints_and_weight_reach_it(command):
+    line = (
+        "fit math:sin --domain 0 1 --pieces 3 --smooth 1 --monotone --exact-at 0 --weight math:exp"
+    )
+    assert command(f"{line} -o t.json")[0] == 0
+    options = {"pieces": 3, "smooth": 1, "monotone": True, "exact_at": [0], "weight": math.exp}
+    expected = pypace.fit(math.sin, (0, 1), **options).local_coeffs
+    np.testing.assert_array_equal(pypace.load("t.json").local_coeffs, expected)
+    assert "max_calls" in command("fit math:sin --domain 0 999 --tol 1e-9 --max-calls 50")[2]
+
+
+X, Y = [0.5, 1.0, 1.5, 2.0, 1200.0], [-1.25, 0.125, 3.0, 2500.5, 4.0]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (b"0.5,-1.25\n1,.125\n1.5,3\n2,2500.5\n1.2e3,4", ""),
+        (
+            b'\xef\xbb\xbft,"v, \r\nmV"\r\n'
+            b'0.5,-1.25\r\n1,0.125\r\n,\r\n1.5,3\r\n2,"2,500.5"\r\n1200,4\r\n',
+            "",
+        ),
+        (b"sep=;\nRun 7;\n\xb5s;V\n0,5;-1,25;\n1;0,125;\n1,5;3;\n2;2.500,5;\n1.200;4;\n", ""),
+        (b"# y\tx\n-1.25\t0.5\n0.125\t1\n# paused\n3\t1.5\n2500.5\t2\n4\t1200\n", ""),
+        (b"  0,5  \xe2\x88\x921,25\r1 0,125\r1,5 3\r2 2500,5\r1200 4\r", ""),
+        (b",a,b,c\n0,-1.25,0.5,A\n1,0.125,1,B\n2,3,1.5,\n3,2500.5,2,\n4,4,1200,\n", "--x b --y 2"),
+    ],
+    ids=range(6),
+)
+def test_a_csv_file_as_people_save_it(content, options, command, tmp_path):
+    (tmp_path / "data.csv").write_bytes(content)
+    assert command(f"fit data.csv --degree 1 --pieces 2 -o t.json {options}")[0] == 0
+    expected = pypace.fit_samples(X, Y, degree=1, pieces=2)
+    assert pypace.load("t.json")(X).tolist() == expected(X).tolist()
+
+
+def test_samples_with_weights_a_decimal_mark_and_a_plot(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "data.txt").write_text("w;t;v\n1;1.000;2\n3;1.000;6\n1;2.000;5\n")
+    options = "--weight w --decimal , --no-continuous --degree 0 --pieces 1"
+    assert command(f"fit data.txt {options} -o t.json --plot t.png")[0] == 0
+    assert pypace.load("t.json")([1000, 2000]).tolist() == [5, 5]
+    assert (tmp_path / "t.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("a,b\n1,2\n2,\n3,4", "", "line 3 has an empty cell"),
+        ("a,b\n1,n/a\n2,3\n3,4", "", "line 2 has 'n/a'"),
+        ("1,2\n#N/A,3\n3,4", "", "line 2 has '#N/A'"),
+        ("1,2\n2,nan\n3,4", "", "line 2 has 'nan'"),
+        ("1,2\n2,1e999\n3,4", "", "line 2 .* range"),
+        ("x,y\n1,2\n2,1,000.5\n", "", "line 3 has 3 cells"),
+        ('x,y,z\n1,2,a\n2,3,"b\n3,4,c\n', "", "line 3 opens a quote"),
+        ("n,x,y\na,1,2\nb,2,3\nTotal,3,5\n", "", "line 4 is a total"),
+        ("1;1,234\n2;2\n", "", "line 1 has '1,234'.* --decimal"),
+        ("1;0.5\n2;0,5\n", "", "line 2 has '0,5'"),
+        ("a,b,c\n1,2,3\n2,3,4", "", "'a', 'b', 'c' with --x and --y"),
+        ("a,b\n1,2\n2,3", "--y c", "0 columns match --y c"),
+        ("a,b\n1,2\n2,3", "--x a --y 1", "chosen twice"),
+        ("a,b\n", "", "no line holds two numbers"),
+        ("1\0,\0002\0", "", "UTF-8"),
+        ("1,2\n2,3", "--domain 0 1", "--domain does not apply"),
+        ("1,2\n2,3", "-o ./data.csv", "an input and an output"),
+    ],
+)
+def test_a_bad_csv_file_is_named(content, options, cause, command, tmp_path):
+    (tmp_path / "data.csv").write_text(content)
+    status, _, errors = command(f"fit data.csv {options}")
+    assert status == 1
+    assert re.search(cause, errors)
+    assert (tmp_path / "data.csv").read_text() == content
+
+
+def test_a_csv_file_past_the_limit_is_refused_unread(command):
+    with open("data.csv", "wb") as file:
+        file.truncate((256 << 20) + 1)
+    assert "limit of 256 MiB" in command("fit data.csv")[2]
