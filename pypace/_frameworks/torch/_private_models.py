@@ -20,6 +20,8 @@ from pypace._runtime.compilers import not_traced
 _MODELS = "putting a model on tables"
 _mode_count = _find("torch:_C._len_torch_function_stack", feature=_MODELS)
 _mode_at = _find("torch:_C._get_function_stack_at", feature=_MODELS)
+_pop_mode = _find("torch:_C._pop_torch_function_stack", feature=_MODELS)
+push_function_mode = _find("torch:_C._push_on_torch_function_stack", feature=_MODELS)
 backward_pass_id = _find("torch:_C._current_graph_task_id", feature="approximate")
 _HIGHER_ORDER = _find("torch:_ops.HigherOrderOperator", type("Gone", (), {}))
 _OPERATORS = (
@@ -47,6 +49,14 @@ def innermost_function_mode(kind: type) -> Any:
         if type(mode := _mode_at(index)) is kind:
             return mode
     return None
+
+
+def pop_if_innermost(mode: Any) -> bool:
+    """Takes a function mode off the stack, unless another is above it."""
+    if _mode_at(_mode_count() - 1) is not mode:
+        return False
+    _pop_mode()
+    return True
 
 
 def break_graph(reason: str) -> None:

@@ -22,8 +22,9 @@ from torch.compiler import is_dynamo_compiling
 from pypace._frameworks.torch import _private_models as private
 from pypace._runtime.compilers import not_compiled
 from pypace.torch._models import checkpoints
-from pypace.torch._models.mode import NOT_COMPILED, Mode, resumer, thread, within
+from pypace.torch._models.mode import NOT_COMPILED, Mode, resumer
 from pypace.torch._models.scope import Scope
+from pypace.torch._models.threads import thread, within
 from pypace.torch._module import PwPA
 
 # Modules of exactly these classes make no call that a recipe covers, so they need no scope.
@@ -64,15 +65,21 @@ class Entry:
                 private.break_graph(NOT_COMPILED)
                 return not_compiled(type(self).__call__)(self, *args, **kwargs)
             scopes = _scopes_in_blocks(module, mode)
+        if self.own is None and name == "forward" and len(args) + len(kwargs) == 1:
+            for scope in scopes:
+                if scope.whole is not None:
+                    x = args[0] if args else next(iter(kwargs.values()))
+                    y = (
+                        mode.aside(scope.run_whole, module, x)
+                        if mode is not None
+                        else scope.run_whole(module, x)
+                    )
+                    if y is not None:
+                        return y
+                    break
         method = self.own or functools.partial(getattr(type(module), name), module)
         if not scopes or (self.samples and mode is None):
             return method(*args, **kwargs)
-        if name == "forward" and self.own is None and len(args) + len(kwargs) == 1:
-            for scope in scopes:
-                if scope.whole is not None and scope.whole.fits(module, *args, *kwargs.values()):
-                    method, args, kwargs = scope.whole, (module, *args, *kwargs.values()), {}
-                    break
-
         if self.has_fast_path and is_dynamo_compiling() and not module.training:
             method = functools.partial(private.off_the_fast_path, method)
 

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from pypace._spec.reductions import REDUCED_RANGES
 from pypace.torch._attention import attention_with
 from pypace.torch._models.settings import Settings
-from pypace.torch._models.tables import Tables, widened
+from pypace.torch._models.tables import EXACT, Tables, widened
 
 BINS = 1024
 _HALF_WAY = 6.0
@@ -29,14 +28,6 @@ _HALF_WAY = 6.0
 # A share of the weight is spread over all bins, for the inputs that the batches lack. A reduced
 # argument can fall anywhere on other data, while an activation's rarely leaves its range.
 _SPREAD, _SPREAD_IF_REDUCED = 1e-5, 0.1
-
-_EXACT: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: getattr(functional, name) for name in ("gelu", "silu", "softplus", "mish", "elu")},
-    **{name: getattr(functional, name) for name in ("relu", "leaky_relu", "hardswish")},
-    **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "erf", "exp", "reciprocal")},
-    **{name: getattr(torch, name) for name in ("sqrt", "rsqrt")},
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
 
 
 def _sums(bins: Tensor, values: Tensor) -> Tensor:
@@ -99,7 +90,7 @@ class Weight:
         self._mass = mass / (self.total or 1) + np.full(BINS, spread / BINS)
         if first.reduced is not None:
             middles = torch.from_numpy((edges[1:] + edges[:-1]) / 2)
-            self._mass /= _EXACT[first.function](middles).numpy() ** 2
+            self._mass /= EXACT[first.function](middles).numpy() ** 2
 
     def __call__(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
         bins = np.searchsorted(self._edges[1:-1], x, "right")
@@ -129,7 +120,7 @@ class GatheringTables(Tables):
 
     def apply(self, function: str, x: Tensor) -> Tensor:
         self._check(function, x)
-        y, histogram = _in_graph(_EXACT[function](x)), self._histogram(function)
+        y, histogram = _in_graph(EXACT[function](x)), self._histogram(function)
         if y.requires_grad and y.numel():
             # The hardware's exp covers x <= 0, and gives the rest by a reciprocal.
             is_mirrored = function == "exp" and histogram.reduced is None

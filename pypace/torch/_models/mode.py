@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -20,8 +19,8 @@ from pypace._runtime.compilers import not_compiled, not_traced
 from pypace.torch._models import autocast, checkpoints, functions
 from pypace.torch._models.functions import argument, identify
 from pypace.torch._models.marks import CONSTANT, Marks
-from pypace.torch._models.report import CallSite
-from pypace.torch._models.rules import RULES, Call, Exact
+from pypace.torch._models.rules import FLOATS, RULES, Call, Exact, is_dense
+from pypace.torch._models.threads import thread, within
 
 if TYPE_CHECKING:
     from pypace.torch._models.entries import Block
@@ -31,38 +30,8 @@ NOT_COMPILED = (
     "a model under pypace.torch.approximate runs uncompiled, so that its calls can be reported: "
     "use pypace.torch.convert to compile or export it"
 )
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _uneventful: set[Any] = set()
 """The functions seen so far that matter only for the marks. Most calls are to one of them."""
-
-
-class _Thread(threading.local):
-    """The `approximate` blocks that a thread is in, innermost first."""
-
-    def __init__(self) -> None:
-        self.blocks: tuple[Block, ...] = ()
-        self.backward_pass = -1
-        self.is_recomputing = False
-
-    def active_blocks(self) -> tuple[Block, ...]:
-        """None in a backward pass that began inside them: what it recomputes has its own."""
-        return self.blocks if self.backward_pass == private.backward_pass_id() else ()
-
-
-thread = _Thread()
-
-
-@contextlib.contextmanager
-def within(blocks: tuple[Block, ...], is_recomputing: bool) -> Iterator[None]:
-    """Puts the calling thread in these blocks, and in no other."""
-    before = dict(vars(thread))
-    with contextlib.ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(block.installed())
-        stack.callback(vars(thread).update, before)
-        thread.blocks, thread.is_recomputing = blocks, is_recomputing
-        thread.backward_pass = private.backward_pass_id()
-        yield
 
 
 def resumer(mode: Mode | None) -> checkpoints.Resume:
@@ -136,6 +105,19 @@ class Mode(TorchFunctionMode):
             self._leave(name, _OPAQUE)
         self.hidden = ()
 
+    def aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function whose own calls are not the model's."""
+        if not is_dynamo_compiling() and private.pop_if_innermost(self):
+            try:
+                return function(*args)
+            finally:
+                private.push_function_mode(self)
+        scopes, self.scopes = self.scopes, ()
+        try:
+            return function(*args)
+        finally:
+            self.scopes = scopes
+
     def _mark_of(self, value: Any) -> str | None:
         return None if self.marks is None else self.marks.of(value)
 
@@ -202,9 +184,7 @@ class Mode(TorchFunctionMode):
         except Exact as refusal:
             self._leave(name, refusal.args[0], is_covered=True)
             return None
-        if scope.report is not None and call.function and not thread.is_recomputing:
-            site = CallSite(scope.module, str(kind), scope.name_of(call.function))
-            scope.report.add_replaced(site, operand, call)
+        scope.record(str(kind), operand, call)
         self.mark(result, kind if rule.is_step and rule.kind else None)
         return result
 
@@ -219,7 +199,7 @@ class Mode(TorchFunctionMode):
     ) -> str | None:
         """Why a call that has a rule is not one of the model's activations, softmaxes or norms."""
         if isinstance(operand, torch.Tensor):
-            if operand.dtype not in _FLOATS:
+            if operand.dtype not in FLOATS:
                 return "its input is not a floating-point tensor"
             if is_step and mark == CONSTANT:
                 return "it does not depend on the model's input"
@@ -288,11 +268,7 @@ def _apply(
     in_place, out = kwargs.pop("inplace", function[2]), kwargs.pop("out", None)
     if not _accepts(name, len(args), *kwargs):
         raise Exact("its arguments are not understood")
-    if (
-        not isinstance(operand, torch.Tensor)
-        or operand.layout != torch.strided
-        or operand.is_nested
-    ):
+    if not is_dense(operand):
         raise Exact("its input is not a dense tensor")
     out, old, new = first if in_place else out, None, None
     if in_place and torch.is_grad_enabled():  # The gradient needs the input as it was.
@@ -303,7 +279,7 @@ def _apply(
         args = tuple([new if arg is old else arg for arg in args])
         kwargs = {key: new if arg is old else arg for key, arg in kwargs.items()}
     result = RULES[name].replace(call, *args, **kwargs)
-    if scope.only is not None and scope.name_of(call.function) not in (scope.only, ""):
+    if scope.only is not None and call.function not in (scope.only, ""):
         raise Exact("another function is being measured")
     if out is None:
         return result

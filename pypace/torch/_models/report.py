@@ -12,7 +12,7 @@ import torch
 
 from pypace._frameworks.torch import _private
 from pypace._table import Table
-from pypace.torch._models.rules import Call, Rescaling
+from pypace.torch._models.rules import AS_IT_IS, Call, Rescaling
 from pypace.torch._models.settings import KINDS, ROLES, Settings
 from pypace.torch._models.tables import Tables
 
@@ -94,7 +94,7 @@ class WatchedTables(Tables):
         y = super().apply(function, x)
         if function in self.inputs and _has_values(x):
             with _private.unwatched():
-                self.inputs[function].include(x.detach(), Rescaling())
+                self.inputs[function].include(x.detach(), AS_IT_IS)
         return y
 
 
@@ -131,8 +131,8 @@ class Report:
             return
         # A selective checkpoint finds its saved results by counting calls, and must miss these.
         with _private.unwatched() if _private.is_watched() else contextlib.nullcontext():
-            for values in call.inputs():
-                self._ranges[site].include(values, call.rescaling)
+            for values, rescaling in call.inputs():
+                self._ranges[site].include(values, rescaling)
 
     def add_exact(self, module: str, function: str, reason: str) -> None:
         self._exact[module, function, reason] += 1

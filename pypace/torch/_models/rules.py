@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from pypace.torch._models import autocast
 from pypace.torch._models.settings import ACTIVATIONS
 from pypace.torch._models.tables import Tables, widened
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _IS_2_4 = torch.__version__ < "2.5"
 _SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
@@ -40,27 +41,39 @@ class Rescaling(NamedTuple):
     offset: float = 0
 
 
+AS_IT_IS = Rescaling()
+
+Inputs = Iterable[tuple[Tensor, Rescaling]]
+"""Tensors that hold a function's inputs, once each is rescaled."""
+
+
 class Call:
     """One call of a rule: what the rule can use, and what it has to tell the report.
 
     Attributes:
         exact: The function that the model called.
         function: The call's name in the report, or "" for a step that is not counted.
-        inputs: Gives tensors that hold the function's inputs, once `rescaling` is applied to them.
+        inputs: Computes the function's inputs, if the report wants them.
     """
 
-    inputs: Callable[[], Iterable[Tensor]]
-    rescaling = Rescaling()
+    inputs: Callable[[], Inputs]
 
-    def __init__(self, tables: Tables, exact: Callable[..., Any]) -> None:
+    def __init__(self, tables: Tables, exact: Any = None) -> None:
         self.tables, self.exact, self.function = tables, exact, ""
 
     def saw(self, function: str, x: Tensor) -> None:
-        self.function, self.inputs = function, lambda: [x.detach()]
+        self.function, self.inputs = function, lambda: [(x.detach(), AS_IT_IS)]
 
     def table(self, name: str, x: Tensor) -> Tensor:
         self.saw(name, x)
         return self.tables.apply(name, x)
+
+    def normalize(self, x: Tensor, weight: Any, bias: Any, eps: float, centred: bool) -> Tensor:
+        """As `Tables.normalize`, with a contiguous result."""
+        self.function = "layer_norm" if centred else "rms_norm"
+        self.inputs = lambda: _root_arguments(x.detach(), eps, centred)
+        y: Tensor = autocast.without(self.tables.normalize, x, weight, bias, eps, centred)
+        return y.contiguous()
 
 
 class Rule(NamedTuple):
@@ -69,6 +82,10 @@ class Rule(NamedTuple):
     replace: Callable[..., Tensor]
     is_step: bool = False
     """Whether it is part of something spelled out by hand, rather than a whole operation."""
+
+
+def is_dense(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
 
 
 # Activations
@@ -176,16 +193,16 @@ def _attention(
     except (TypeError, ValueError) as error:
         call.tables.table("exp"), call.tables.table("reciprocal")  # A failed fit is an error.
         raise Exact(str(error)) from None
-    call.function, call.inputs = "softmax", lambda: _products(query, key, enable_gqa)
-    call.rescaling = Rescaling(1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
+    call.function, call.inputs = "softmax", lambda: _scores(query, key, scale, enable_gqa)
     if y.ndim != 4 or torch.compiler.is_compiling() or y.shape[2] == 1:
         return y
     order = private.attention_layout(query, key, value, *options)
     return y.permute(order).contiguous().movedim((0, 1, 2, 3), order)
 
 
-def _products(query: Tensor, key: Tensor, is_grouped: bool) -> Iterator[Tensor]:
-    """The products of all queries and keys, a block at a time."""
+def _scores(query: Tensor, key: Tensor, scale: float | None, is_grouped: bool) -> Inputs:
+    """The scores of all queries and keys before any mask, a block at a time."""
+    rescaling = Rescaling(1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
     query, key = query.detach(), key.detach()
     if query.dtype != torch.bfloat16 or query.dtype != key.dtype:  # float16 would overflow.
         query, key = widened(query), widened(key)
@@ -194,7 +211,7 @@ def _products(query: Tensor, key: Tensor, is_grouped: bool) -> Iterator[Tensor]:
     per_row = max(query.shape[:-2].numel(), key.shape[:-2].numel()) * key.shape[-2]
     rows = max(1, _SCORES_AT_ONCE[query.device.type] // max(per_row, 1))
     for block in [query] if rows >= query.shape[-2] else torch.split(query, rows, -2):
-        yield autocast.without(torch.matmul, block, key.mT)
+        yield autocast.without(torch.matmul, block, key.mT), rescaling
 
 
 # Norms
@@ -208,26 +225,20 @@ def _normalize(
         raise Exact("its shapes do not match")
     if not 0 <= eps < math.inf:
         raise Exact(f"its eps is {eps}")
-    rows, (weight, bias) = x, affine
-    if len(shape) > 1:
-        rows, (weight, bias) = (
-            x.flatten(-len(shape)),
-            [t if t is None else t.flatten() for t in affine],
+    weight, bias = [tensor if tensor is None else tensor.flatten() for tensor in affine]
+    y = call.normalize(x.flatten(-len(shape)), weight, bias, eps, centred)
+    return y if len(shape) == 1 else y.view(x.shape)
+
+
+def _root_arguments(x: Tensor, eps: float, centred: bool) -> Inputs:
+    """The rows' sizes stand for them, since their squares might overflow float16."""
+    if x.numel() and centred:
+        yield x.std(-1, correction=0), Rescaling(1, 2, eps)
+    elif x.numel():
+        sizes = torch.linalg.vector_norm(
+            x, dim=-1, dtype=torch.promote_types(x.dtype, torch.float32)
         )
-
-    def sizes() -> list[Tensor]:
-        """Their squares give the root's argument, but might overflow float16."""
-        if not x.numel():
-            return []
-        if centred:
-            return [rows.detach().std(-1, correction=0)]
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        return [torch.linalg.vector_norm(rows.detach(), dim=-1, dtype=dtype)]
-
-    call.function, call.inputs = "layer_norm" if centred else "rms_norm", sizes
-    call.rescaling = Rescaling(1 if centred else 1 / (math.prod(shape) or 1), 2, eps)
-    y: Tensor = autocast.without(call.tables.normalize, rows, weight, bias, eps, centred)
-    return y.contiguous() if len(shape) == 1 else y.contiguous().view(x.shape)
+        yield sizes, Rescaling(1 / x.shape[-1], 2, eps)
 
 
 def _layer_norm(

@@ -1,20 +1,27 @@
-"""Modules that spell one function out in several steps, and the single call that replaces them.
+"""Modules that compute one function, and the single rule that replaces their `forward`.
 
-A GELU that is made of `tanh` should get GELU's table, and an RMS norm should be one kernel rather
-than eight. A module is recognized by what it computes, once its class's name has raised the hope.
+A GELU that is spelled out from `tanh` should get GELU's table, and an RMS norm should be one kernel
+rather than eight. Such a module is recognized by what it computes, if its class's name suggests it.
+It then needs no function mode, which also saves most of a small call's time.
 """
 
 from __future__ import annotations
 
+import abc
 import copy
 import functools
+import math
 import re
+import types
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
+
+from pypace.torch._models.rules import Call
+from pypace.torch._models.tables import EXACT
 
 _ACTIVATION_CLASS = re.compile("gelu|silu|swish|mish", re.IGNORECASE)
 _NORM_CLASS = re.compile("norm", re.IGNORECASE)
@@ -22,55 +29,78 @@ _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "mish")
 _WEIGHTINGS = ("after rounding", "before rounding", "plus one")
 
 
-class Activation:
-    """Replaces the `forward` of a module that computes a named activation."""
+class Whole(abc.ABC):
+    """Replaces the `forward` of a module that computes one function of one tensor."""
+
+    kind: str
+
+    @abc.abstractmethod
+    def __call__(self, call: Call, module: Any, x: Tensor) -> Tensor | None:
+        """The result for dense floats, or None if this call has to be followed step by step."""
+
+
+class _Activation(Whole):
+    kind = "activation"
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self.name, self.options = name, options
 
-    def fits(self, module: Module, x: Any) -> bool:
-        """Whether the module still has the options with which it was recognized."""
-        return all([getattr(module, name) == value for name, value in self.options.items()])  # noqa: C419
-
-    def __call__(self, module: Module, x: Tensor) -> Tensor:
-        if self.name == "gelu_tanh":
-            return functional.gelu(x, approximate="tanh")
-        return getattr(functional, self.name)(x)  # type: ignore[no-any-return]
+    def __call__(self, call: Call, module: Any, x: Tensor) -> Tensor | None:
+        for name, value in self.options.items():
+            if getattr(module, name) != value:  # It has changed since it was recognized.
+                return None
+        return call.table(self.name, x)
 
 
-class Norm:
-    """Replaces the `forward` of a module that computes an RMS norm, and rounds where it does."""
+def _is_usual(x: Tensor, weight: Tensor | None, eps: float) -> bool:
+    """Whether a norm's call is one on which all agree. They differ in how they mix dtypes."""
+    if weight is None or x.dtype != weight.dtype or x.shape[-1:] != weight.shape:
+        return False
+    if x.dtype != torch.float32 and (x.dtype == torch.float64 or torch.is_autocast_enabled("cuda")):
+        return False
+    return 0 <= eps < math.inf
+
+
+class _LayerNorm(Whole):
+    kind = "norm"
+
+    def __call__(self, call: Call, module: Any, x: Tensor) -> Tensor | None:
+        weight, eps = module.weight, module.eps
+        return (
+            call.normalize(x, weight, module.bias, eps, True) if _is_usual(x, weight, eps) else None
+        )
+
+
+class _RMSNorm(Whole):
+    """It rounds where the module does."""
+
+    kind = "norm"
 
     def __init__(self, eps_name: str, weighting: str) -> None:
         self.eps_name, self.weighting = eps_name, weighting
 
-    def fits(self, module: Any, x: Any) -> bool:
-        """Whether the call is of the usual sort. Modules differ in how they mix dtypes."""
-        weight = module.weight
-        if not isinstance(x, Tensor) or x.dtype != weight.dtype or x.shape[-1:] != weight.shape:
-            return False
-        if x.dtype == torch.float32:
-            return True
-        return x.dtype != torch.float64 and not torch.is_autocast_enabled("cuda")
-
-    def __call__(self, module: Any, x: Tensor, norm: Callable[..., Tensor] = torch.rms_norm) -> Any:
+    def __call__(self, call: Any, module: Any, x: Tensor) -> Tensor | None:
         weight, eps = module.weight, getattr(module, self.eps_name)
-        if self.weighting == "plus one":
-            weight = 1 + weight.float()
-        elif self.weighting == "after rounding" and x.dtype != torch.float32:
-            return weight * norm(x, weight.shape, None, eps)
-        return norm(x, weight.shape, weight, eps).to(x.dtype)
+        if not _is_usual(x, weight, eps):
+            return None
+        if self.weighting == "after rounding" and x.dtype != torch.float32:
+            y = weight * call.normalize(x, None, None, eps, False)
+        else:
+            weight = 1 + weight.float() if self.weighting == "plus one" else weight
+            y = call.normalize(x, weight, None, eps, False)
+        call.function = "rsqrt"  # Records name the function that the module's code calls.
+        return y  # type: ignore[no-any-return]
 
 
-def recognize(module: Module, kinds: Collection[str]) -> Activation | Norm | None:
+def recognize(module: Module, kinds: Collection[str]) -> Whole | None:
     """The replacement for a module that turns out to compute one function of these kinds."""
     kind = type(module)
     is_activation = "activation" in kinds and _ACTIVATION_CLASS.search(kind.__name__)
     is_norm = "norm" in kinds and _NORM_CLASS.search(kind.__name__)
-    if not (is_activation or is_norm) or kind.__module__.startswith("torch."):
+    if not (is_activation or is_norm) or [*module.children(), *module.buffers()]:
         return None
-    if [*module.children(), *module.buffers()]:
-        return None
+    if kind is torch.nn.LayerNorm:
+        return _LayerNorm()
     parameters = [name for name, _ in module.named_parameters()]
     options = {
         name: value
@@ -86,14 +116,14 @@ def recognize(module: Module, kinds: Collection[str]) -> Activation | Norm | Non
         magnitudes = torch.logspace(-2, 4, 61, dtype=torch.float64, device="cpu")
         x = torch.cat([-magnitudes, magnitudes])
         y = _result(lambda: copy.deepcopy(module), x)
-        for activation in (Activation(name, options) for name in _ACTIVATIONS):
-            if y is not None and torch.allclose(y, activation(module, x), 1e-5, 1e-5):
-                return activation
+        for name in _ACTIVATIONS:
+            if y is not None and torch.allclose(y, EXACT[name](x), 1e-5, 1e-5):
+                return _Activation(name, options)
     return None
 
 
 @functools.lru_cache(maxsize=1024)
-def _norm(kind: type[Module], eps_name: str) -> Norm | None:
+def _norm(kind: type[Module], eps_name: str) -> Whole | None:
     """Compares a new module of the class with each way of weighting, to the bit in bfloat16."""
     numbers = torch.arange(3 * 5 * 64, device="cpu").sin().bfloat16()
     x, twin = numbers.view(3, 5, 64) + 0.5, kind.__new__(kind)
@@ -101,13 +131,17 @@ def _norm(kind: type[Module], eps_name: str) -> Norm | None:
     twin.weight = torch.nn.Parameter(3 * numbers[7:71])
     setattr(twin, eps_name, 0.25)
 
-    def exact(x: Tensor, _: Any, weight: Tensor | None, eps: float) -> Tensor:
+    def normalize(x: Tensor, weight: Tensor | None, _: None, eps: float, __: bool) -> Tensor:
         y = x.float() * (x.float().pow(2).mean(-1, keepdim=True) + eps).rsqrt()
         return (y if weight is None else y * weight).to(x.dtype)
 
-    y = _result(lambda: twin, x)
-    norms = [Norm(eps_name, weighting) for weighting in _WEIGHTINGS]
-    return next((norm for norm in norms if y is not None and y.equal(norm(twin, x, exact))), None)
+    exact = types.SimpleNamespace(normalize=normalize)
+    with torch.autocast("cuda", enabled=False):
+        y = _result(lambda: twin, x)
+        for norm in (_RMSNorm(eps_name, weighting) for weighting in _WEIGHTINGS):
+            if y is not None and (ours := norm(exact, twin, x)) is not None and y.equal(ours):
+                return norm
+    return None
 
 
 def _result(make: Callable[[], Module], x: Tensor) -> Tensor | None:

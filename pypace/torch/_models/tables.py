@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pypace import _functions
 from pypace._table import Table
 from pypace.torch._attention import attention
 from pypace.torch._models.settings import ROLES, Settings
 from pypace.torch._module import PwPA
+
+EXACT: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: getattr(functional, name) for name in ("gelu", "silu", "softplus", "mish", "elu")},
+    **{name: getattr(functional, name) for name in ("relu", "leaky_relu", "hardswish")},
+    **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "erf", "exp", "reciprocal")},
+    **{name: getattr(torch, name) for name in ("sqrt", "rsqrt")},
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+"""The function that each table stands for."""
 
 
 class Tables:
