@@ -352,6 +352,16 @@ PACE_API pace_status pace_note_use(const pace_context* context, pace_use* use, i
 PACE_API pace_status pace_is_finished(const pace_context* context, pace_use* use,
                                       int32_t* finished);
 
+/* ---- For tests and benchmarks; the kernels' names may change with any version ------------- */
+
+/* Restricts this thread's later GPU calls. Unless `kernel` is NULL, they use the kernel of that
+ * name wherever it can do the work, whatever the array's size. Unless `shared_bytes` is 0, they act
+ * as on a GPU whose blocks have only so much shared memory. */
+PACE_API pace_status pace_restrict_gpus(const char* kernel, int32_t shared_bytes);
+
+/* The name of the GPU kernel that this thread chose last, or "none". */
+PACE_API pace_status pace_last_kernel(const char** name);
+
 #ifdef __cplusplus
 }
 #endif

@@ -21,6 +21,9 @@ class Backend {
                                  pace_dtype x_dtype, int64_t count,
                                  const pace_context& context) const = 0;
 
+  virtual size_t norm_workspace_bytes(pace_dtype arithmetic, int64_t rows, int64_t width,
+                                      const pace_context& context) const = 0;
+
   virtual void evaluate(const pace_table& table, const Geometry& geometry,
                         const pace_context& context) const = 0;
 
@@ -52,12 +55,11 @@ class Backend {
   ~Backend() = default;
 };
 
-class GpuBackend : public Backend {
+// What the entry points ask of the GPUs, beside computing.
+class Gpus {
  public:
   virtual void require_reachable(std::initializer_list<NamedPointer> data,
                                  const pace_context& context) const = 0;
-  virtual size_t norm_workspace_bytes(pace_dtype arithmetic, int64_t rows, int64_t width,
-                                      const pace_context& context) const = 0;
   virtual int device_count() const = 0;
   virtual std::string device_name(int device) const = 0;
   virtual void upload(void* destination, const void* source, size_t bytes,
@@ -67,9 +69,11 @@ class GpuBackend : public Backend {
   virtual bool is_capturing(const pace_context& context) const = 0;
   virtual void note_use(const pace_context& context, pace_use& use, bool record) const = 0;
   virtual bool is_finished(const pace_context& context, pace_use& use) const = 0;
+  virtual void restrict(const char* kernel, int shared_bytes) const = 0;
+  virtual const char* last_kernel() const = 0;
 
  protected:
-  ~GpuBackend() = default;
+  ~Gpus() = default;
 };
 
 namespace cpu {
@@ -78,8 +82,10 @@ const char* instruction_set();
 void prepare(const pace_table& table, pace_dtype x_dtype, char* plan);
 }  // namespace cpu
 
+// These are defined only in a build with CUDA.
 namespace cuda {
-const GpuBackend& backend();  // defined only in a build with CUDA
-}
+const Backend& backend();
+const Gpus& gpus();
+}  // namespace cuda
 
 }  // namespace pace

@@ -1,5 +1,7 @@
 """Tables in their roles: what the row operations apply, and pace_evaluate gives on request."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ POWERS = {"reciprocal": -1.0, "rsqrt": -0.5}
 COUNTS = [50, 5000]  # below and above the count from which the CPU works in batches
 
 
+@functools.cache
 def unit_table(name, domain=None, dtype="float16"):
     return pypace.fit(name, domain, pieces=8, degree=2, dtype=dtype, arithmetic="pace")
 

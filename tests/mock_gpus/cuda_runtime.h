@@ -16,7 +16,8 @@ enum cudaDeviceAttr {
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum {
   cudaFuncAttributeMaxDynamicSharedMemorySize,
-  cudaLaunchAttributeProgrammaticStreamSerialization
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension
 };
 using cudaStream_t = struct CUstream_st*;
 
@@ -27,6 +28,9 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
   } val;
 };
 struct cudaLaunchConfig_t {

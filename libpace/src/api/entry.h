@@ -25,9 +25,9 @@ pace_status guarded(Body body) noexcept {
   }
 }
 
-inline const GpuBackend& gpu_backend() {
+inline const Gpus& gpus() {
 #ifdef PACE_CUDA_ARCHITECTURES
-  return cuda::backend();
+  return cuda::gpus();
 #else
   fail(PACE_ERROR_UNAVAILABLE,
        "this libpace was built without CUDA, so it cannot use a GPU: put nvcc on PATH and build "
@@ -43,7 +43,7 @@ inline pace_context checked_context(const pace_context* given) {
                                   PACE_PLAN_AT_REST)),
                "the context has unknown flags: 0x%x", given->flags);
   PACE_REQUIRE(uintptr_t(given->workspace) % 16 == 0, "the workspace is not 16-byte aligned");
-  if (given->backend == PACE_CUDA) gpu_backend();  // fails in a build without CUDA
+  if (given->backend == PACE_CUDA) gpus();  // fails in a build without CUDA
   pace_context context = *given;
   if (!context.workspace) context.workspace_bytes = 0;
   return context;
@@ -53,7 +53,7 @@ inline pace_context checked_context(const pace_context* given) {
 inline void require_reachable(std::initializer_list<NamedPointer> data,
                               const pace_context& context) {
   if (context.backend == PACE_CUDA && !(context.flags & PACE_TRUST_POINTERS))
-    gpu_backend().require_reachable(data, context);
+    gpus().require_reachable(data, context);
 }
 
 // Checks as much of a table's memory as the host can see.
@@ -64,8 +64,11 @@ inline void require_usable(const pace_table& table, const pace_context& context)
       {{"coeffs", table.coeffs}, {"points", table.points}, {"origins", table.origins}}, context);
 }
 
-inline const Backend& backend_of(const pace_context& context) {
-  return context.backend == PACE_CUDA ? gpu_backend() : cpu::backend();
+inline const Backend& backend_of([[maybe_unused]] const pace_context& context) {
+#ifdef PACE_CUDA_ARCHITECTURES
+  if (context.backend == PACE_CUDA) return cuda::backend();
+#endif
+  return cpu::backend();
 }
 
 }  // namespace pace

@@ -174,9 +174,7 @@ pace_status pace_row_workspace_bytes(const pace_table* given, pace_operation ope
                  "the count is %" PRId64 " and the width %" PRId64 "; expected sizes of an array",
                  count, width);
     PACE_REQUIRE(bytes, "bytes is NULL");
-    *bytes = context.backend == PACE_CPU || width == 0
-                 ? 0
-                 : gpu_backend().norm_workspace_bytes(arithmetic_dtype(coeffs_dtype, x_dtype),
-                                                      count / width, width, context);
+    *bytes = backend_of(context).norm_workspace_bytes(arithmetic_dtype(coeffs_dtype, x_dtype),
+                                                      width ? count / width : 0, width, context);
   });
 }

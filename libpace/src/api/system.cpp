@@ -39,14 +39,14 @@ pace_status pace_cuda_device_count(int32_t* count) {
   return guarded([&] {
     PACE_REQUIRE(count, "count is NULL");
     *count = 0;
-    *count = gpu_backend().device_count();
+    *count = gpus().device_count();
   });
 }
 
 pace_status pace_cuda_device_name(int32_t device, char* name, size_t capacity) {
   return guarded([&] {
     PACE_REQUIRE(name && capacity > 0, "name is NULL or has no room");
-    snprintf(name, capacity, "%s", gpu_backend().device_name(device).c_str());
+    snprintf(name, capacity, "%s", gpus().device_name(device).c_str());
   });
 }
 
@@ -55,21 +55,21 @@ pace_status pace_upload(void* destination, const void* source, size_t bytes,
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
     PACE_REQUIRE(destination && source, "the destination or the source is NULL");
-    gpu_backend().upload(destination, source, bytes, context);
+    gpus().upload(destination, source, bytes, context);
   });
 }
 
 pace_status pace_synchronize(const pace_context* given, int32_t whole_device) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
-    gpu_backend().synchronize(context, whole_device != 0);
+    gpus().synchronize(context, whole_device != 0);
   });
 }
 
 pace_status pace_wait_for_stream(const pace_context* given, void* stream) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
-    gpu_backend().wait_for_stream(context, stream);
+    gpus().wait_for_stream(context, stream);
   });
 }
 
@@ -77,7 +77,7 @@ pace_status pace_is_capturing(const pace_context* given, int32_t* capturing) {
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
     PACE_REQUIRE(capturing, "capturing is NULL");
-    *capturing = gpu_backend().is_capturing(context);
+    *capturing = gpus().is_capturing(context);
   });
 }
 
@@ -85,7 +85,7 @@ pace_status pace_note_use(const pace_context* given, pace_use* use, int32_t reco
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
     PACE_REQUIRE(use, "use is NULL");
-    gpu_backend().note_use(context, *use, record != 0);
+    gpus().note_use(context, *use, record != 0);
   });
 }
 
@@ -93,6 +93,22 @@ pace_status pace_is_finished(const pace_context* given, pace_use* use, int32_t* 
   return guarded([&] {
     const pace_context context = checked_gpu_context(given);
     PACE_REQUIRE(use && finished, "use or finished is NULL");
-    *finished = gpu_backend().is_finished(context, *use);
+    *finished = gpus().is_finished(context, *use);
+  });
+}
+
+pace_status pace_restrict_gpus(const char* kernel, int32_t shared_bytes) {
+  return guarded([&] {
+    constexpr int kLeast = 48 << 10;
+    PACE_REQUIRE(shared_bytes == 0 || shared_bytes >= kLeast,
+                 "shared_bytes is %d; expected 0, or at least %d", shared_bytes, kLeast);
+    gpus().restrict(kernel, shared_bytes);
+  });
+}
+
+pace_status pace_last_kernel(const char** name) {
+  return guarded([&] {
+    PACE_REQUIRE(name, "name is NULL");
+    *name = gpus().last_kernel();
   });
 }

@@ -65,11 +65,8 @@ PACE_HD pace_dtype format_in(const Table& table) {
 
 // The hardware in a format narrower than T: its input, each step and its result are rounded.
 template <class Table, class T, int N>
-PACE_HD void evaluate_narrow(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
-  T x[N], t[N];
-  int piece[N];
-  round_each(wide_x, table.format, x);
-  locate(table, x, piece, t);
+PACE_HD void evaluate_narrow_located(const Table& table, const T (&x)[N], const int (&piece)[N],
+                                     const T (&t)[N], T (&y)[N]) {
   narrow_horner(table, piece, t, y);
   if (table.switches.mode == Mode::kExtend) return;
   finish(table, x, y);
@@ -82,12 +79,13 @@ template <Infinities kInfinities = Infinities::kMatter, class Table, class T, in
 PACE_HD void evaluate(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
   T x[N], t[N];
   int piece[N];
+  const bool narrow = format_in<T>(table) != kDtypeOf<T>;
   PACE_EACH(e, N) x[e] = wide_x[e];
-  if constexpr (Table::kMayBeNarrow) {
-    if (table.format != kDtypeOf<T> && table.order == 0) return evaluate_narrow(table, x, y);
-    if (table.format != kDtypeOf<T>) round_each(wide_x, table.format, x);
-  }
+  if (narrow) round_each(wide_x, format_in<T>(table), x);
   locate(table, x, piece, t);
+  if constexpr (Table::kMayBeNarrow) {
+    if (narrow && table.order == 0) return evaluate_narrow_located(table, x, piece, t, y);
+  }
   evaluate_located<kInfinities>(table, x, piece, t, y);
 }
 
@@ -103,7 +101,7 @@ PACE_HD void evaluate_with_slope(const Table& table, const T (&wide_x)[N], T (&y
   if (table.switches.mode != Mode::kExtend)
     undo_mapping(table.switches, *table.bounds, 1, x, slope);
   if constexpr (Table::kMayBeNarrow) {
-    if (table.format != kDtypeOf<T>) return evaluate_narrow(table, x, y);
+    if (table.format != kDtypeOf<T>) return evaluate_narrow_located(table, x, piece, t, y);
   }
   finish(table, x, y);
 }

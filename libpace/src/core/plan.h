@@ -1,10 +1,12 @@
 // A plan: a table checked, indexed and converted to its arithmetic type, in one run of bytes.
 //
-//   header | bucket entries | thresholds | origins | coefficient words | answers (16-bit x only)
+//   header | bucket entries | thresholds | origins | words | exp grid | answers
 //
-// Everything before the words is "the index".
+// Everything before the words of coefficients is "the index". Only some tables have an exp grid.
+// The answers are the table's values at all 65,536 x, and exist only for 16-bit x.
 #pragma once
 
+#include "core/exp_grid.h"
 #include "core/raw_table.h"
 
 namespace pace {
@@ -22,7 +24,8 @@ struct PlanLayout {
   int pieces, degree;
   int buckets;
   int thresholds;  // a power of two, filled up with NaN, so that no probe needs a bounds check
-  uint32_t thresholds_offset, origins_offset, words_offset, answers_offset;
+  ExpGrid exp_grid;
+  uint32_t thresholds_offset, origins_offset, words_offset, exp_grid_offset, answers_offset;
 };
 
 // Tables whose bucket entries a GPU may copy for every lane, so that there should be few of them.
@@ -48,8 +51,10 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   layout.thresholds_offset = sizeof(PlanHeader<T>) + bytes(layout.buckets, sizeof(BucketEntry));
   layout.origins_offset = layout.thresholds_offset + bytes(layout.thresholds, sizeof(T));
   layout.words_offset = layout.origins_offset + bytes(pieces, sizeof(T));
-  layout.answers_offset =
+  layout.exp_grid = ExpGrid::of<T>(table);
+  layout.exp_grid_offset =
       layout.words_offset + bytes(pieces * Word<T>::count_for(table.degree), 16);
+  layout.answers_offset = layout.exp_grid_offset + layout.exp_grid.bytes();
   return layout;
 }
 

@@ -35,7 +35,7 @@ class SoftmaxExp {
     restore(difference, values);
   }
 
-  // The same, with the derivatives in that unit too.
+  // Replaces each value by exp(value - greatest) itself, and gives the derivatives too.
   template <int N>
   PACE_HD void with_slopes(T greatest, T (&values)[N], T (&slopes)[N]) const {
     T difference[N], t[N];
@@ -43,6 +43,10 @@ class SoftmaxExp {
     evaluate_with_slope(pieces_, t, values, slopes);
     restore(difference, values);
     restore(difference, slopes);
+    PACE_EACH(e, N) {
+      values[e] *= unit();
+      slopes[e] *= unit();
+    }
   }
 
  private:

@@ -86,11 +86,15 @@ PACE_HD void softmax_row(Row& row, const Exp& exp, T unit, const Reciprocal& rec
   weights.write([&](T weight) { return weight * scale; }, nullptr);
 }
 
+template <class T, class Row>
+PACE_HD Deviation<T> find_deviation(Row& row, T per_column, const Norm& norm) {
+  const T pivot = norm.centred ? row.first() : T(0);
+  return {pivot, norm.centred ? row.fold(SumFrom<T>{{}, pivot}) * per_column : T(0)};
+}
+
 template <class T, class Row, class Rsqrt>
 PACE_HD void normalize_row(Row& row, T per_column, const Norm& norm, const Rsqrt& rsqrt) {
-  const T pivot = norm.centred ? row.first() : T(0);
-  const T mean = norm.centred ? row.fold(SumFrom<T>{{}, pivot}) * per_column : T(0);
-  const Deviation<T> deviation{pivot, mean};
+  const Deviation<T> deviation = find_deviation(row, per_column, norm);
   const T scale = rsqrt(row.fold(SumOfSquares<T>{{}, deviation}) * per_column + T(norm.eps));
   row.write([&](T value) { return deviation(value) * scale; }, &norm);
 }

@@ -47,6 +47,10 @@ class Cpu final : public Backend {
     return 0;
   }
 
+  size_t norm_workspace_bytes(pace_dtype, int64_t, int64_t, const pace_context&) const override {
+    return 0;
+  }
+
   void evaluate(const pace_table& table, const Geometry& geometry,
                 const pace_context& context) const override {
     cpu::evaluate(table, geometry, context.flags & PACE_LINEAR_SCAN);

@@ -38,6 +38,39 @@ void write_plan(const pace_table& table, pace_dtype x_dtype, char* plan) {
   }
 }
 
+// A piece in powers of exp's reduced argument itself, which is too small for that to cost accuracy.
+Word<float> about_zero(const Word<float>& word, double origin) {
+  double c[] = {word.slot[0], word.slot[1], word.slot[2], word.slot[3]};
+  PACE_EACH(pass, 3) { PACE_EACH(k, 3 - pass) c[k + 1] = fused(-origin, c[k], c[k + 1]); }
+  return {{float(c[0]), float(c[1]), float(c[2]), float(c[3])}};
+}
+
+// Adds the exp grid to a plan that has been written.
+void write_exp_grid(const pace_table& table, char* plan) {
+  const PlannedTable<float> source(PlanRef<float>::of(table, plan));
+  const PlanLayout& layout = source.plan.layout;
+  const ExpGrid grid = layout.exp_grid;
+  auto* header = reinterpret_cast<ExpGrid::Header*>(plan + layout.exp_grid_offset);
+  auto* thresholds = reinterpret_cast<float*>(header + 1);
+  auto* words = reinterpret_cast<Word<float>*>(thresholds + grid.buckets);
+  const int last = layout.pieces - 1;
+  const auto before = [&](int bucket) {
+    return count_leading(last, [&](int i) {
+      return grid.map()(clamp(source.thresholds[i], -grid.kReach, grid.kReach)) < 4 * bucket;
+    });
+  };
+  PACE_EACH(bucket, grid.buckets) header->crowded |= before(bucket + 1) > before(bucket) + 1;
+  // A threshold of a later bucket is above all of this one's arguments, as is the closing NaN.
+  PACE_EACH(bucket, grid.buckets) {
+    thresholds[bucket] =
+        source.thresholds[header->crowded ? smaller(bucket, last) : before(bucket)];
+  }
+  PACE_EACH(side, 2 * grid.buckets) {
+    const int piece = smaller(header->crowded ? side : before(side / 2) + side % 2, last);
+    words[side] = about_zero(source.plan.stored_words()[piece], source.origins[piece]);
+  }
+}
+
 }  // namespace
 
 void prepare(const pace_table& table, pace_dtype x_dtype, char* plan) {
@@ -46,6 +79,7 @@ void prepare(const pace_table& table, pace_dtype x_dtype, char* plan) {
   with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
     using T = decltype(zero);
     write_plan<T>(table, x_dtype, plan);
+    if (ExpGrid::of<T>(table).buckets) write_exp_grid(table, plan);
     if (size_of(x_dtype) != 2) return;
     pace_table planned = table;
     planned.plan = plan;

@@ -1,27 +1,36 @@
-// The launches that the dispatch chooses among.
+// The launches that the back end chooses among: see Kernel.
 #pragma once
 
 #include "backend.h"
+#include "cuda/choice.h"
 #include "cuda/runtime.cuh"
 
 namespace pace::cuda {
 
-// Whether every element lies on a multiple of its size, as the packed kernels need.
-inline bool is_aligned(const Elements& part) {
-  uintptr_t bits = 0;
-  for (const Operand* operand : {&part.x, &part.gate, &part.out}) {
-    bits |= uintptr_t(operand->data);
-    for (int d = 0; d < part.space.ndim; ++d) bits |= operand->strides[d];
+// Returns visit(S{}), with the type that the packed kernels of arithmetic T store this dtype as.
+template <class T, class Visit>
+auto with_stored_type(pace_dtype dtype, Visit visit) {
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT32:
+      return visit(float{});
+    case PACE_FLOAT64:
+      if constexpr (sizeof(T) == 8) return visit(double{});
+      break;
+    case PACE_FLOAT16:
+    case PACE_BFLOAT16:
+      if constexpr (sizeof(T) == 4) return visit(uint16_t{});
+      break;
   }
-  return bits % size_of(part.dtype) == 0;
+  fail(PACE_ERROR_INTERNAL, "a kernel was chosen that is not built for %s", pace::name_of(dtype));
 }
 
-// prepare.cu: all of a plan but its answers.
+// Writes all of a plan that evaluation reads, but for its answers.
 template <class T>
 void launch_prepare(const Launcher& launcher, const pace_table& table, pace_dtype x_dtype,
                     char* plan);
 
-// scalar.cu: one element a thread; any table, dtype and alignment.
+// ---- elementwise/ ----
+
 template <class T>
 void launch_raw(const Launcher& launcher, const pace_table& table, const Elements& part,
                 bool linear_scan);
@@ -32,31 +41,40 @@ void launch_fill_answers(const Launcher& launcher, const pace_table& table, pace
                          uint16_t* answers);
 void launch_copy(const Launcher& launcher, const Elements& part);
 
-// packed_*.cu: 16 bytes a thread, from shared memory. False if the table does not fit there.
-template <class S, class T>
-bool launch_staged(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part,
-                   FeedAids aids);
-bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                        FeedAids aids);
-bool launch_exp_role(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                     FeedAids aids);
-void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
-                    FeedAids aids);
+template <class T>
+void launch_staged(const Launcher& launcher, const Choice& choice, const PlanRef<T>& plan,
+                   const Elements& part, FeedAids aids);
+void launch_staged_role(const Launcher& launcher, const Choice& choice, const PlanRef<float>& plan,
+                        const Elements& part, FeedAids aids);
+void launch_high_degree(const Launcher& launcher, const Choice& choice, const PlanRef<float>& plan,
+                        const Elements& part, FeedAids aids);
+void launch_answers(const Launcher& launcher, const Choice& choice, const uint16_t* answers,
+                    const Elements& part, FeedAids aids);
+void launch_gate_backward(const Launcher& launcher, const Choice& choice,
+                          const PlanRef<float>& plan, const Elements& part);
 
-// Returns visit(S{}) if the packed kernels are built for this dtype in arithmetic T, else false.
-template <class T, class Visit>
-bool with_stored_type(pace_dtype dtype, Visit visit) {
-  if (dtype == PACE_FLOAT32) return visit(float{});
-  if constexpr (sizeof(T) == 8) {
-    return dtype == PACE_FLOAT64 && visit(double{});
-  } else {
-    return visit(uint16_t{});
-  }
-}
+// The float64 arrays in the workspace that a coefficient gradient's sums gather in.
+struct Sums {
+  double* data;
+  int slots, size;
+
+  PACE_HD double* slot(int64_t index) const { return data + index % slots * size; }
+};
+
+template <class T>
+void launch_coefficient_sums(const Launcher& launcher, const Choice& choice,
+                             const PlanRef<T>& slope, const Elements& part, Sums sums,
+                             bool deterministic);
+template <class T>
+void launch_coefficient_totals(const Launcher& launcher, const PlanRef<T>& slope, Sums sums,
+                               const CoeffArray& result);
+
+// ---- rows/ ----
 
 template <class T>
 struct SoftmaxPlans {
   PlanRef<T> exp, reciprocal;
+  ExpGrid::Map grid_map;
 };
 
 template <class T>
@@ -65,24 +83,23 @@ struct NormPlan {
   Norm norm;
 };
 
-inline bool suits_held_rows(const pace_table& table) {
-  return table.arithmetic == PACE_ARITHMETIC_WIDE && table.outside <= PACE_OUTSIDE_NAN;
-}
+void launch_held_softmax(const Launcher& launcher, const Choice& choice,
+                         const SoftmaxPlans<float>& plans, const Elements& starts,
+                         const Line& line);
+void launch_held_norm(const Launcher& launcher, const Choice& choice, const NormPlan<float>& plan,
+                      const Elements& starts, const Line& line);
 
-// held_softmax.cu and held_norm.cu: each row stays in registers. False if these rows cannot.
-bool launch_held_softmax(const Launcher& launcher, const SoftmaxPlans<float>& plans,
-                         const Elements& starts, const Line& line);
-bool launch_held_norm(const Launcher& launcher, const NormPlan<float>& plan, const Elements& starts,
-                      const Line& line);
-
-// streamed_rows.cu: any rows, read once for each pass.
-template <template <class> class Plans, class T>
-void launch_streamed(const Launcher& launcher, const Plans<T>& plans, const Elements& starts,
-                     const Line& line);
-
-// gradient.cu
+// It goes backward if the rows have a `grad`.
 template <class T>
-void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Geometry& geometry,
-                     const CoeffArray& result, double* sums, int slots, bool deterministic);
+void launch_streamed_softmax(const Launcher& launcher, const Choice& choice,
+                             const SoftmaxPlans<T>& plans, const Elements& starts,
+                             const Line& line);
+template <class T>
+void launch_streamed_norm(const Launcher& launcher, const NormPlan<T>& plan, const Elements& starts,
+                          const Line& line);
+template <class T>
+void launch_norm_backward(const Launcher& launcher, const NormPlan<T>& plan,
+                          const NormGradients& results, const Geometry& geometry, const Line& line,
+                          T* workspace);
 
 }  // namespace pace::cuda

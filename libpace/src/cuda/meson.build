@@ -39,14 +39,18 @@ cuda_args += [
 dependencies += dependency('dl')
 sources += files(
   'backend.cu',
+  'choice.cpp',
+  'elementwise/gate_backward.cu',
   'elementwise/gradient.cu',
   'elementwise/packed_double.cu',
   'elementwise/packed_float.cu',
   'elementwise/packed_high_degree.cu',
   'elementwise/scalar.cu',
+  'gpus.cu',
   'prepare.cu',
   'rows/held_norm.cu',
   'rows/held_softmax.cu',
-  'rows/streamed.cu',
+  'rows/streamed_norm.cu',
+  'rows/streamed_softmax.cu',
   'runtime.cu',
 )

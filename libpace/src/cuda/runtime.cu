@@ -56,9 +56,9 @@ const std::vector<Device>& devices() {
 
 __global__ void empty_kernel() {}
 
-// Whether the code that this GPU runs was compiled to wait for the kernel before it, which PTX for
-// an older architecture was not. The GPU must be current.
-bool can_start_early(int ordinal) {
+// Whether the code that this GPU runs was compiled for Hopper or later. PTX for an older
+// architecture was not, whatever the GPU. The GPU must be current.
+bool runs_hopper_code(int ordinal) {
   static std::vector<std::atomic<int>> architectures(devices().size());
   if (architectures[ordinal] == 0) {
     cudaFuncAttributes attributes;
@@ -83,6 +83,11 @@ void check(cudaError_t result, const char* doing) {
        "CUDA failed while %s: %s", doing, cudaGetErrorString(result));
 }
 
+ThreadState& this_thread() {
+  static thread_local ThreadState state;
+  return state;
+}
+
 int device_count() { return int(devices().size()); }
 
 void require_device(int ordinal) {
@@ -94,7 +99,10 @@ void require_device(int ordinal) {
 Launcher::Launcher(const pace_context& context)
     : ordinal_(context.device), stream_(cudaStream_t(context.stream)) {
   require_device(context.device);
-  device_ = &devices()[context.device];
+  device_ = devices()[context.device];
+  const ThreadState& state = this_thread();
+  device_.forced = state.forced;
+  if (state.most_shared_bytes) device_ = device_.with_shared_bytes(state.most_shared_bytes);
   driver_contexts().get(&previous_context_);
   int current = -1;
   if (previous_context_) check(cudaGetDevice(&current), "reading the current device");
@@ -105,6 +113,12 @@ Launcher::Launcher(const pace_context& context)
 
 Launcher::~Launcher() {
   if (switched_) driver_contexts().set(previous_context_);
+}
+
+Device Launcher::device_with_clusters() const {
+  Device device = device_;
+  device.has_clusters = runs_hopper_code(ordinal_);
+  return device;
 }
 
 bool Launcher::is_capturing() const {
@@ -122,15 +136,20 @@ void Launcher::launch(const void* kernel, Grid grid, void** arguments) const {
   if (grid.shared_bytes > kSharedBytesWithoutAsking) {
     // Always the maximum, so that threads cannot lower it for each other.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               device_->shared_bytes_per_block),
+                               devices()[ordinal_].shared_bytes_per_block),
           "reserving shared memory");
   }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      grid.blocks, grid.threads, size_t(grid.shared_bytes),
-      stream_,     &early,       grid.starts_early && can_start_early(ordinal_)};
+  cudaLaunchAttribute attribute{};
+  if (grid.cluster > 1) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  const bool has_attribute = grid.cluster > 1 || (grid.starts_early && runs_hopper_code(ordinal_));
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
+                                  stream_,     &attribute,   has_attribute};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

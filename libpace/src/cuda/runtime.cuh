@@ -12,6 +12,13 @@ void check(cudaError_t result, const char* doing);
 int device_count();
 void require_device(int ordinal);
 
+// What pace_restrict_gpus has asked of this thread's calls, and what pace_last_kernel reports.
+struct ThreadState {
+  Kernel forced = Kernel::kNone, last = Kernel::kNone;
+  int most_shared_bytes = 0;
+};
+ThreadState& this_thread();
+
 // What a caller may offer to make the packed kernels quicker.
 struct FeedAids {
   void* counters;  // kCounterBytes of workspace, or null
@@ -25,7 +32,9 @@ class Launcher {
   Launcher(const Launcher&) = delete;
   ~Launcher();
 
-  const Device& device() const { return *device_; }
+  const Device& device() const { return device_; }
+  // Only this one knows about clusters, as finding out loads the GPU's code.
+  Device device_with_clusters() const;
   cudaStream_t stream() const { return stream_; }
   bool is_capturing() const;
   void clear(void* memory, size_t bytes) const;
@@ -41,7 +50,7 @@ class Launcher {
   void launch(const void* kernel, Grid grid, void** arguments) const;
 
   int ordinal_;
-  const Device* device_;
+  Device device_;
   cudaStream_t stream_;
   bool switched_ = false;
   void* previous_context_ = nullptr;

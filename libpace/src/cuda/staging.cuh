@@ -47,18 +47,8 @@ struct Staging {
   PlanRef<T> plan;
   int copies_log2;
 
-  static Staging of(const Device& device, const PlanRef<T>& plan, int other_bytes,
-                    int64_t data_bytes) {
-    const Staging once{plan, 0};
-    return {plan,
-            cuda::copies_log2(device, most_word_copies_log2(plan.layout.pieces), once.word_bytes(),
-                              plan.layout.words_offset + other_bytes, data_bytes)};
-  }
-
-  PACE_HD int word_bytes() const {
-    return plan.layout.pieces * plan.words_per_piece() * sizeof(Word<T>) << copies_log2;
-  }
-  PACE_HD int bytes() const { return plan.layout.words_offset + word_bytes(); }
+  PACE_HD int word_bytes() const { return staged_word_bytes(plan, copies_log2); }
+  PACE_HD int bytes() const { return staged_bytes(plan, copies_log2); }
 
   // All threads of the block call this, then finish_staging(), then table().
   PACE_DEVICE void stage(char* shared) const {
@@ -91,6 +81,12 @@ struct Staging {
     return {IndexedTable<T>(kept(shared), plan.layout, plan.order),
             kept(words + (threadIdx.x & (copies - 1))), copies, plan.layout.pieces * copies};
   }
+};
+
+// A staged table that may be the hardware's, in a 16-bit format.
+struct NarrowableTable : ArrangedTable<float> {
+  static constexpr bool kMayBeNarrow = true;
+  pace_dtype format;
 };
 
 template <class Staged>

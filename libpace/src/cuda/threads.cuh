@@ -1,17 +1,23 @@
 // A kernel's threads.
 #pragma once
 
-#include <cstdint>
+#include "cuda/tuning.h"
 
 #define PACE_DEVICE __device__ __forceinline__
 
 namespace pace::cuda {
 
-constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = ~0u;
 
 PACE_DEVICE int64_t thread_in_grid() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 PACE_DEVICE int64_t threads_in_grid() { return int64_t(gridDim.x) * blockDim.x; }
+
+// The total over each run of `lanes` lanes, which is a power of two.
+template <class T>
+PACE_DEVICE T sum_over_lanes(T value, int lanes) {
+  for (int reach = 1; reach < lanes; reach *= 2) value += __shfl_xor_sync(kAllLanes, value, reach);
+  return value;
+}
 
 // Comes before any access to memory that the previous kernel may use, in a kernel whose Grid starts
 // early. From Hopper on, such a kernel is set up while the one before it is still running.

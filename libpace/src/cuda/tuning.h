@@ -1,20 +1,60 @@
-// Launch shapes, as pure functions of the device and the work. Measured on an H100.
+// The kernels, their sizes in shared memory and their launch shapes, as pure functions of the
+// device and the work. The thresholds were measured on an H100.
 #pragma once
 
+#include <cstdlib>
+
 #include "core/plan.h"
+#include "core/rows.h"
+#include "core/space.h"
 
 namespace pace::cuda {
+
+// A kernel is "staged" if it first copies its table to shared memory. Those move 16 bytes, a
+// "pack", with each access.
+enum class Kernel {
+  kNone,
+  kRaw,           // one element a thread, from the caller's own table
+  kPlanned,       // one element a thread, from a plan in global memory
+  kStaged,        // the usual one
+  kStagedRole,    // for softmax's exp, and for the hardware's 16-bit formats
+  kLaneEntries,   // for a high degree and few pieces
+  kRotatedWords,  // for a high degree and many pieces
+  kAnswers,       // reads the result from all 65,536 answers for 16-bit x
+  kAnswerWindow,  // the same, with only as many in shared memory as fit
+  kStagedGate,    // both gradients of a gated table
+  kStagedSums,    // a coefficient gradient, summed in shared memory
+  kPlannedSums,   // the same for any table, or in a fixed order
+  kHeld,          // a row is held in registers
+  kHeldGrid,      // the same, with the plan's exp grid
+  kStreamed,      // a row is read again for each pass
+  kStreamedGrid,  // the same, with the plan's exp grid
+};
+
+constexpr int kWarp = 32, kPackBytes = 16;
+constexpr int kReservedSharedBytes = 1024;  // by the system, for each block
 
 struct Device {
   int multiprocessors;
   int shared_bytes_per_multiprocessor, shared_bytes_per_block;
   bool reads_host_memory;
+  bool has_clusters = false;
+  Kernel forced = Kernel::kNone;
+
+  Device with_shared_bytes(int per_block) const {
+    Device less = *this;
+    less.shared_bytes_per_block = smaller(shared_bytes_per_block, per_block);
+    less.shared_bytes_per_multiprocessor =
+        smaller(shared_bytes_per_multiprocessor, per_block + kReservedSharedBytes);
+    return less;
+  }
 };
 
 struct Grid {
   int blocks, threads;
   int shared_bytes = 0;
   bool starts_early = false;  // the kernel begins with wait_for_previous_kernel()
+  int cluster = 1;            // blocks that can read each other's shared memory
 };
 
 // The packed kernels get 64 registers, so this many threads fit on a multiprocessor.
@@ -26,9 +66,23 @@ inline bool plan_pays(const pace_table& table, int64_t count) {
 }
 
 // From this count on, staging all 65,536 answers for 16-bit x beats computing them.
-inline bool answers_pay(const Device& device, bool computing_is_slow, int64_t count) {
-  return device.shared_bytes_per_block >= kAnswerBytes &&
-         count >= (computing_is_slow ? 1 << 18 : 1 << 20);
+inline bool answers_pay(bool computing_is_slow, int64_t count) {
+  return count >= (computing_is_slow ? 1 << 18 : 1 << 20);
+}
+
+// The answers that are staged where not all fit: those of both signs for `size` magnitudes, from
+// the one whose bits are `first`. They lie around 1, as most data does.
+struct AnswerWindow {
+  uint32_t first, size;
+};
+
+inline int answer_window_bytes(const Device& device) {
+  return smaller(device.shared_bytes_per_block, 96 << 10) / 4096 * 4096;
+}
+
+inline AnswerWindow answer_window(pace_dtype dtype, int bytes) {
+  const int size = bytes / 2 / sizeof(uint16_t);
+  return {uint32_t(larger(to_16_bits(1.0f, dtype) - size / 16 * 9, 0)), uint32_t(size)};
 }
 
 inline Grid scalar_grid(const Device& device, int64_t count) {
@@ -50,7 +104,28 @@ inline int copies_log2(const Device& device, int most_log2, int copy_bytes, int 
 }
 
 // Eight lanes share each 16-byte access, so eight copies of a table's words end all bank conflicts.
-inline int most_word_copies_log2(int pieces) { return pieces <= 8 ? 0 : 3; }
+constexpr int kMostWordCopies = 8;
+inline int most_word_copies_log2(int pieces) { return pieces <= kMostWordCopies ? 0 : 3; }
+
+// A staged table is its index, and then the copies of its derivative's words.
+template <class T>
+PACE_HD int staged_word_bytes(const PlanRef<T>& plan, int copies_log2) {
+  return plan.layout.pieces * plan.words_per_piece() * int(sizeof(Word<T>)) << copies_log2;
+}
+template <class T>
+PACE_HD int staged_bytes(const PlanRef<T>& plan, int copies_log2) {
+  return plan.layout.words_offset + staged_word_bytes(plan, copies_log2);
+}
+
+inline int staged_grid_bytes(const ExpGrid& grid) {
+  return grid.words_offset() + 2 * grid.buckets * kMostWordCopies * int(sizeof(Word<float>));
+}
+
+// The words of a float32 piece of degree 12 to 15.
+constexpr int kHighDegreeWords = 4;
+
+// A 16-bit copy of every bucket's entry for each lane.
+inline int lane_entry_bytes(const PlanLayout& layout) { return layout.buckets * kWarp * 2; }
 
 // A copy of the coefficient sums for each thread ends all contention.
 constexpr int kMostSumCopiesLog2 = 10;
@@ -81,7 +156,7 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
   // Small blocks come and go smoothly, but each stages a table of its own. So they grow while the
   // tables are too large, for shared memory or beside the data, and there is work to fill them.
   const int64_t bytes = int64_t(units) * unit_bytes;
-  const int block_bytes = shared_bytes + 1024;  // with what the system reserves
+  const int block_bytes = shared_bytes + kReservedSharedBytes;
   const int64_t room = smaller<int64_t>(smaller(device.shared_bytes_per_multiprocessor, 164 << 10),
                                         bytes / device.multiprocessors / 4);
   int threads = 256;
@@ -108,6 +183,21 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
           false};
 }
 
+// The widest row that a kernel holds in registers: so many threads, with so many packs each.
+struct RowCapacity {
+  int threads, slots;
+};
+
+constexpr RowCapacity kHeldNormCapacity{kResidentThreads, 5};
+
+// Softmax holds a 16-bit row as floats, which takes more registers.
+constexpr RowCapacity held_softmax_capacity(pace_dtype dtype, bool) {
+  return {size_of(dtype) > 2 ? kResidentThreads : 896, 5};
+}
+
+// A float for each warp, twice: folds take turns, so that one barrier a fold is enough.
+constexpr int kFoldScratchBytes = 2 * kResidentThreads / kWarp * sizeof(float);
+
 // A row held in registers is shared by `group` threads: a power of two within a warp, or else a
 // whole block.
 struct RowTiling {
@@ -116,11 +206,11 @@ struct RowTiling {
 };
 
 inline RowTiling tile_rows(const Device& device, int shared_bytes, int rows, int width,
-                           int pack_size, int most_slots, int most_threads) {
+                           int pack_size, RowCapacity capacity) {
   // Rows that are too few to fill the GPU are spread wider.
   const int packs = ceil_div(width, pack_size);
   const int spare = smaller(device.multiprocessors * kResidentThreads / 2 / rows, packs);
-  const int least = clamp(larger(ceil_div(packs, most_slots), spare), 4, most_threads);
+  const int least = clamp(larger(ceil_div(packs, capacity.slots), spare), 2, capacity.threads);
   const int group = least <= 32 ? 1 << bit_width(least - 1) : round_up(least, 32);
   const int threads = group <= 32 ? 128 : group, rows_per_block = threads / group;
   // A block lives just long enough to pay for its staging. Large ones are too few to cover each
@@ -131,6 +221,102 @@ inline RowTiling tile_rows(const Device& device, int shared_bytes, int rows, int
   const int rounds =
       clamp(tiles / (8 * device.multiprocessors * (kResidentThreads / threads)), 1, wanted);
   return {{ceil_div(tiles, rounds), threads, shared_bytes}, group, rounds};
+}
+
+// A streamed row is shared by a group of threads in each block of a cluster. Where rows are
+// interleaved in memory, several go abreast: neighbouring threads take neighbouring rows. The
+// threads of rows that go abreast are a team. All these counts are powers of two.
+struct StreamTiling {
+  Grid grid;
+  int group_log2, members_log2;  // a row's threads in one block, and in all
+  int abreast_log2;
+  int rows_per_block;
+  int scratch_bytes;    // for the team's merges, at the start of shared memory
+  bool sums_in_shared;  // for a norm's weight and bias
+};
+
+constexpr int kMostRowSums = 5;  // that a team merges at once
+
+// The most packs that a row touches, however it is aligned.
+inline int64_t most_packs(int64_t width, int pack_size) {
+  return (width + 2 * pack_size - 2) / pack_size;
+}
+
+// Each block leaves a set of sums for a norm's weight and bias in the workspace.
+inline int64_t most_sum_set_bytes(int64_t width, int arithmetic_size) {
+  return 2 * (width + 16) * arithmetic_size;
+}
+inline int most_sum_sets(const Device& device, int64_t rows, int64_t width, int arithmetic_size) {
+  const int64_t affordable =
+      larger<int64_t>((1 << 27) / most_sum_set_bytes(width, arithmetic_size), 1);
+  return int(smaller(smaller<int64_t>(rows, 2 * device.multiprocessors), affordable));
+}
+
+// `sum_arrays` counts the gradients of a norm's weight and bias that are wanted.
+inline StreamTiling tile_streams(const Device& device, const Elements& starts, const Line& line,
+                                 int arithmetic_size, int table_bytes, int sum_arrays) {
+  constexpr int kThreads = 512, kMostClusterLog2 = 3;
+  const auto log2_for = [](int64_t count) {
+    return bit_width(uint32_t(clamp<int64_t>(count, 1, 1 << 20) - 1));
+  };
+  const int pack_size = kPackBytes / (arithmetic_size == 8 ? 8 : size_of(starts.dtype));
+  const int64_t rows = starts.space.count, packs = ceil_div<int64_t>(line.width, pack_size);
+  const bool interleaved = rows > 1 && std::abs(starts.x.strides[0]) < std::abs(line.x_step);
+
+  // A thread takes few enough packs for the L1 cache to keep them between passes, and for shared
+  // memory to keep their sums. Rows that are too few to fill the GPU are spread wider.
+  const int sum_bytes_per_pack = sum_arrays * pack_size * arithmetic_size;
+  const int per_thread = sum_arrays         ? clamp(device.shared_bytes_per_multiprocessor * 7 / 8 /
+                                                        kResidentThreads / sum_bytes_per_pack,
+                                                    2, 6)
+                         : starts.grad.data ? 8
+                                            : 32;
+  const int64_t spare = smaller(device.multiprocessors * kResidentThreads / 4 / rows, packs);
+  const int wanted_log2 = log2_for(larger(ceil_div<int64_t>(packs, per_thread), spare));
+
+  StreamTiling tiling{};
+  tiling.abreast_log2 = interleaved ? log2_for(smaller<int64_t>(starts.space.width(), kWarp)) : 0;
+  const bool clusters = device.has_clusters && !interleaved && !sum_arrays;
+  const int most_threads =
+      interleaved || (clusters && wanted_log2 < 13) ? kThreads : kResidentThreads;
+  tiling.group_log2 = smaller(wanted_log2, log2_for(most_threads) - tiling.abreast_log2);
+  const int64_t set_bytes = most_packs(line.width, pack_size) * sum_bytes_per_pack + sizeof(int);
+  const auto lay_out = [&](int threads) {
+    tiling.grid.threads = threads;
+    tiling.rows_per_block = threads >> tiling.group_log2;
+    const int per_total = (threads / kWarp << tiling.abreast_log2) + 1;
+    tiling.scratch_bytes = round_up(2 * kMostRowSums * per_total * arithmetic_size, kPackBytes);
+    return tiling.scratch_bytes + (sum_arrays ? tiling.rows_per_block * set_bytes : 0);
+  };
+  const int team = 1 << (tiling.group_log2 + tiling.abreast_log2);
+  int64_t bytes = lay_out(larger(team, sum_arrays ? kThreads : 256));
+  tiling.sums_in_shared = sum_arrays && bytes <= device.shared_bytes_per_block;
+  if (sum_arrays && !tiling.sums_in_shared) {
+    tiling.abreast_log2 = 0;
+    tiling.group_log2 = log2_for(kResidentThreads);
+    bytes = lay_out(kResidentThreads) - set_bytes;
+  }
+  const int cluster_log2 =
+      clusters ? smaller(wanted_log2 - tiling.group_log2, kMostClusterLog2) : 0;
+  tiling.members_log2 = tiling.group_log2 + cluster_log2;
+  tiling.grid.cluster = 1 << cluster_log2;
+  tiling.grid.shared_bytes = int(bytes) + table_bytes;
+
+  // A block takes several rows in turn, and prefetches each during the one before.
+  const int64_t tiles = ceil_div<int64_t>(rows, tiling.rows_per_block);
+  const int resident =
+      device.multiprocessors * clamp(device.shared_bytes_per_multiprocessor /
+                                         (tiling.grid.shared_bytes + kReservedSharedBytes),
+                                     1, kResidentThreads / tiling.grid.threads);
+  int64_t blocks = smaller<int64_t>(tiles, resident * 32);
+  if (sum_arrays) {
+    const int most = smaller(resident, most_sum_sets(device, rows, line.width, arithmetic_size));
+    // Rows that are a multiple of 8 apart are aligned alike, so a thread's packs suit them all.
+    const int multiple = starts.x.strides[0] % kPackBytes && most >= 8 ? 8 : 1;
+    blocks = smaller<int64_t>(tiles, most / multiple * multiple);
+  }
+  tiling.grid.blocks = int(blocks) << cluster_log2;
+  return tiling;
 }
 
 }  // namespace pace::cuda

@@ -8,11 +8,15 @@ namespace pace::cpu {
 namespace {
 
 template <pace_dtype kFormat>
-PACE_STAGE void evaluate_in_format(BatchTable<float> table, const Batch<float>& x,
+PACE_STAGE void evaluate_in_format(BatchTable<float> table, const Batch<float>& wide_x,
                                    Batch<float>& __restrict y) {
   table.format = kFormat;
   table.order = 0;
-  pace::evaluate_narrow(table, x, y);
+  alignas(kVectorBytes) Batch<float> x, t;
+  alignas(kVectorBytes) Batch<int> piece;
+  round_each(wide_x, kFormat, x);
+  locate(table, x, piece, t);
+  pace::evaluate_narrow_located<BatchTable<float>, float, kBatch>(table, x, piece, t, y);
 }
 
 PACE_INLINE void compute_narrow(const BatchTable<float>& table, const Batch<float>& x,
@@ -35,7 +39,7 @@ PACE_STAGE void look_up(const uint16_t* answers, const char* x, char* y) {
   }
 }
 
-// The core finds this in place of its own, which keeps the slow arithmetic out of line.
+// The hardware's values, from the answers if the table has them.
 template <class T>
 PACE_STAGE void evaluate_narrow(const BatchTable<T>& table, const Batch<T>& x, Batch<T>& y) {
   if (!table.source->answers) return compute_narrow(table, x, y);
@@ -43,6 +47,21 @@ PACE_STAGE void evaluate_narrow(const BatchTable<T>& table, const Batch<T>& x, B
   store_narrower(table.format, x, rounded);
   look_up(table.source->answers, rounded, rounded);
   load_narrower(table.format, rounded, y);
+}
+
+// The core finds this in place of its own, which keeps the slow arithmetic out of line.
+template <class T>
+PACE_INLINE void evaluate_narrow_located(const BatchTable<T>& table, const Batch<T>& x,
+                                         const Batch<int>&, const Batch<T>&, Batch<T>& y) {
+  evaluate_narrow(table, x, y);
+}
+
+// Likewise, and this spares a lookup that the answers do not need.
+using pace::evaluate;
+template <Infinities kInfinities = Infinities::kMatter, class T>
+PACE_INLINE void evaluate(const BatchTable<T>& table, const Batch<T>& x, Batch<T>& y) {
+  if (table.format != kDtypeOf<T> && table.order == 0) return evaluate_narrow(table, x, y);
+  pace::evaluate<kInfinities>(table, x, y);
 }
 
 // The polynomials alone, for any table. t and y may be the same.

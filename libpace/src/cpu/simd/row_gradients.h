@@ -43,8 +43,8 @@ PACE_STAGE void weigh_with_slopes(const Table& table, T greatest, int64_t padded
     alignas(kVectorBytes) T weight[N], slope[N];
     copy_batch<T, N>(x + first, weight);
     exp.with_slopes(greatest, weight, slope);
-    PACE_EACH(e, N) weights[first + e] = weight[e] * exp.unit();
-    PACE_EACH(e, N) slopes[first + e] = slope[e] * exp.unit();
+    copy_batch<T, N>(weight, weights + first);
+    copy_batch<T, N>(slope, slopes + first);
   }
 }
 

@@ -61,68 +61,83 @@ struct TableEngine {
   }
 };
 
-// A staged table whose steps are rounded to a 16-bit format.
-template <pace_dtype kFormat>
-struct NarrowTable : ArrangedTable<float> {
-  static constexpr bool kMayBeNarrow = true;
-  static constexpr pace_dtype format = kFormat;
-};
-
-// float32 x through a table in the role of softmax's exp.
-struct ExpRoleEngine {
-  using Stored = float;
+// A table that does more than TableEngine allows: it is softmax's exp, or has a 16-bit format.
+template <class S>
+struct RoleEngine {
+  using Stored = S;
   using Source = Staging<float>;
-  static constexpr int kPacks = kLoadsInFlight;
+  static constexpr int kPacks = kBatchPacks<S, float>;
 
-  ArrangedTable<float> table;
-  pace_dtype format;
-
-  template <class Loop>
-  PACE_DEVICE static void run(const Source& source, pace_dtype, Loop loop) {
-    loop(ExpRoleEngine{staged_table(source), source.plan.format});
-  }
-
-  template <class Unit>
-  PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const Unit&) const {
-    float x[kPacks * 4], y[kPacks * 4];
-    widen<float>(packs, PACE_FLOAT32, x);
-    const auto apply = [&](auto in_format) {
-      const SoftmaxExp<decltype(in_format), float> exp(in_format);
-      evaluate_exp_role(exp, exp.unit(), x, y);
-    };
-    if (format == PACE_FLOAT32) {
-      apply(table);
-    } else {
-      with_constant<uint16_t>(format, [&](auto known) { apply(NarrowTable<known.value>{table}); });
-    }
-    if (has_gate) return narrow_gated<float>(y, gate, PACE_FLOAT32, table.order, packs);
-    narrow<float>(y, PACE_FLOAT32, packs);
-  }
-};
-
-// Reads the result from all 65,536 answers for 16-bit x, whatever the table.
-struct AnswerEngine {
-  using Stored = uint16_t;
-  using Source = const uint16_t*;
-  static constexpr int kPacks = kLoadsInFlight;
-
+  NarrowableTable table;
+  pace_role role;
   pace_dtype dtype;
 
   template <class Loop>
-  PACE_DEVICE static void run(Source answers, pace_dtype dtype, Loop loop) {
-    stage_bytes(shared_memory(), answers, kAnswerBytes);
-    finish_staging();
-    loop(AnswerEngine{dtype});
+  PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
+    loop(RoleEngine{{staged_table(source), source.plan.format}, source.plan.role, dtype});
   }
 
   template <class Unit>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
                               const Unit&) const {
-    const auto* answers = reinterpret_cast<const uint16_t*>(shared_memory());
+    float x[kPacks * kPackSize<S>], y[kPacks * kPackSize<S>];
+    widen<S>(packs, dtype, x);
+    if (sizeof(S) == 4 && role == PACE_ROLE_EXP) {
+      const SoftmaxExp<NarrowableTable, float> exp(table);
+      evaluate_exp_role(exp, exp.unit(), x, y);
+    } else {
+      evaluate(table, x, y);
+    }
+    if (has_gate) return narrow_gated<S>(y, gate, dtype, table.order, packs);
+    narrow<S>(y, dtype, packs);
+  }
+};
+
+struct AnswerSource {
+  const uint16_t* answers;
+  AnswerWindow window;
+};
+
+// Reads the result from the 65,536 answers for 16-bit x, whatever the table. With kWindowed, only a
+// window of them is in shared memory, and the rest come from global memory.
+template <bool kWindowed>
+struct AnswerEngine {
+  using Stored = uint16_t;
+  using Source = AnswerSource;
+  static constexpr int kPacks = kLoadsInFlight;
+
+  const Source& source;
+  pace_dtype dtype;
+
+  template <class Loop>
+  PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
+    if (kWindowed) {
+      const int bytes = source.window.size * sizeof(uint16_t);
+      PACE_EACH(sign, 2) {
+        stage_bytes(shared_memory() + sign * bytes,
+                    source.answers + (sign << 15) + source.window.first, bytes);
+      }
+    } else {
+      stage_bytes(shared_memory(), source.answers, kAnswerBytes);
+    }
+    finish_staging();
+    loop(AnswerEngine{source, dtype});
+  }
+
+  PACE_DEVICE uint16_t answer(uint32_t bits) const {
+    const auto* staged = reinterpret_cast<const uint16_t*>(shared_memory());
+    if (!kWindowed) return staged[bits];
+    const uint32_t place = (bits & 0x7fff) - source.window.first;
+    return place < source.window.size ? staged[place + (bits >> 15) * source.window.size]
+                                      : __ldg(source.answers + bits);
+  }
+
+  template <class Unit>
+  PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
+                              const Unit&) const {
     PACE_EACH(k, kPacks) {
       uint16_t found[8];
-      PACE_EACH(e, 8) found[e] = answers[element_of<uint16_t>(packs[k], e)];
+      PACE_EACH(e, 8) found[e] = answer(element_of<uint16_t>(packs[k], e));
       packs[k] = pack_of(found);
     }
     if (!has_gate) return;

@@ -7,20 +7,6 @@
 namespace pace::cuda {
 namespace {
 
-struct Sums {
-  double* data;
-  int slots, size;
-
-  PACE_DEVICE double* slot(int64_t index) const { return data + index % slots * size; }
-};
-
-// The total over each run of `lanes` lanes, which is a power of two.
-template <class T>
-PACE_DEVICE T sum_over_lanes(T value, int lanes) {
-  for (int reach = 1; reach < lanes; reach *= 2) value += __shfl_xor_sync(kAllLanes, value, reach);
-  return value;
-}
-
 // Adds a word to one in shared memory, on those lanes of the warp that are `adding`. That memory
 // has no floating-point atomics, and one wide compare-and-swap is far cheaper than one for each
 // slot.
@@ -132,22 +118,6 @@ struct GradientEngine {
   }
 };
 
-template <class S, class T>
-bool launch_staged_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Elements& part,
-                            Sums sums) {
-  const Device& device = launcher.device();
-  const int64_t data_bytes = part.space.count * sizeof(S);
-  const int table_bytes = Staging<T>{slope, 0}.bytes(), copy_bytes = sums.size * sizeof(T);
-  const int copies_log2 =
-      cuda::copies_log2(device, kMostSumCopiesLog2, copy_bytes, table_bytes, data_bytes);
-  if (table_bytes + (copy_bytes << copies_log2) > device.shared_bytes_per_block) return false;
-  const auto staging = Staging<T>::of(device, slope, copy_bytes << copies_log2, data_bytes);
-  feed<GradientEngine<S, T>, true>(
-      launcher, part, {staging, sums, copies_log2, part.out.data != nullptr},
-      staging.bytes() + (copy_bytes << copies_log2), {}, kMostTermsPerPartialSum << copies_log2);
-  return true;
-}
-
 // Adds up the lanes of a warp that hold the same piece, in an order that depends on the pieces
 // alone.
 class PeerSum {
@@ -230,30 +200,39 @@ __global__ void total_kernel(const Sums sums, const SumsLayout<T> layout, const 
 }  // namespace
 
 template <class T>
-void launch_gradient(const Launcher& launcher, const PlanRef<T>& slope, const Geometry& geometry,
-                     const CoeffArray& result, double* data, int slots, bool deterministic) {
-  const SumsLayout<T> layout{slope.layout.degree, slope.order - 1};
-  const Sums sums{data, slots, slope.layout.pieces * layout.sums_per_piece()};
-  launcher.clear(data, sizeof(double) * slots * sums.size);
-  geometry.for_each_part([&](const Elements& part) {
-    const bool done =
-        !deterministic && is_aligned(part) && with_stored_type<T>(part.dtype, [&](auto stored) {
-          return launch_staged_gradient<decltype(stored)>(launcher, slope, part, sums);
-        });
-    if (done) return;
+void launch_coefficient_sums(const Launcher& launcher, const Choice& choice,
+                             const PlanRef<T>& slope, const Elements& part, Sums sums,
+                             bool deterministic) {
+  if (choice.kernel == Kernel::kPlannedSums) {
     const Grid grid =
-        deterministic ? Grid{slots, kWarp} : scalar_grid(launcher.device(), part.space.count);
-    launcher.launch(planned_gradient_kernel<T>, grid, slope, part, sums);
+        deterministic ? Grid{sums.slots, kWarp} : scalar_grid(launcher.device(), part.space.count);
+    return launcher.launch(planned_gradient_kernel<T>, grid, slope, part, sums);
+  }
+  with_stored_type<T>(part.dtype, [&](auto stored) {
+    feed<GradientEngine<decltype(stored), T>, true>(
+        launcher, part,
+        {{slope, choice.copies_log2}, sums, choice.sum_copies_log2, part.out.data != nullptr},
+        choice.shared_bytes, {}, kMostTermsPerPartialSum << choice.sum_copies_log2);
   });
+}
+
+template <class T>
+void launch_coefficient_totals(const Launcher& launcher, const PlanRef<T>& slope, Sums sums,
+                               const CoeffArray& result) {
+  const SumsLayout<T> layout{slope.layout.degree, slope.order - 1};
   const int coeffs = slope.layout.pieces * (layout.degree + 1);
   launcher.launch(total_kernel<T>, scalar_grid(launcher.device(), int64_t(coeffs) * kWarp), sums,
                   layout, coeffs, &reinterpret_cast<const PlanHeader<T>*>(slope.bytes)->rules,
                   result);
 }
 
-template void launch_gradient(const Launcher&, const PlanRef<float>&, const Geometry&,
-                              const CoeffArray&, double*, int, bool);
-template void launch_gradient(const Launcher&, const PlanRef<double>&, const Geometry&,
-                              const CoeffArray&, double*, int, bool);
+template void launch_coefficient_sums(const Launcher&, const Choice&, const PlanRef<float>&,
+                                      const Elements&, Sums, bool);
+template void launch_coefficient_sums(const Launcher&, const Choice&, const PlanRef<double>&,
+                                      const Elements&, Sums, bool);
+template void launch_coefficient_totals(const Launcher&, const PlanRef<float>&, Sums,
+                                        const CoeffArray&);
+template void launch_coefficient_totals(const Launcher&, const PlanRef<double>&, Sums,
+                                        const CoeffArray&);
 
 }  // namespace pace::cuda

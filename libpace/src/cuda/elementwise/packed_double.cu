@@ -2,9 +2,7 @@
 
 namespace pace::cuda {
 
-template bool launch_staged<float, double>(const Launcher&, const PlanRef<double>&, const Elements&,
-                                           FeedAids);
-template bool launch_staged<double, double>(const Launcher&, const PlanRef<double>&,
-                                            const Elements&, FeedAids);
+template void launch_staged(const Launcher&, const Choice&, const PlanRef<double>&, const Elements&,
+                            FeedAids);
 
 }  // namespace pace::cuda

@@ -2,22 +2,25 @@
 
 namespace pace::cuda {
 
-template bool launch_staged<float, float>(const Launcher&, const PlanRef<float>&, const Elements&,
-                                          FeedAids);
-template bool launch_staged<uint16_t, float>(const Launcher&, const PlanRef<float>&,
-                                             const Elements&, FeedAids);
+template void launch_staged(const Launcher&, const Choice&, const PlanRef<float>&, const Elements&,
+                            FeedAids);
 
-bool launch_exp_role(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                     FeedAids aids) {
-  const auto staging = Staging<float>::of(launcher.device(), plan, 0, part.space.count * 4);
-  if (staging.bytes() > launcher.device().shared_bytes_per_block) return false;
-  feed<ExpRoleEngine, true>(launcher, part, staging, staging.bytes(), aids);
-  return true;
+void launch_staged_role(const Launcher& launcher, const Choice& choice, const PlanRef<float>& plan,
+                        const Elements& part, FeedAids aids) {
+  with_stored_type<float>(part.dtype, [&](auto stored) {
+    feed<RoleEngine<decltype(stored)>, true>(launcher, part, {plan, choice.copies_log2},
+                                             choice.shared_bytes, aids);
+  });
 }
 
-void launch_answers(const Launcher& launcher, const uint16_t* answers, const Elements& part,
-                    FeedAids aids) {
-  feed<AnswerEngine, true>(launcher, part, answers, kAnswerBytes, aids);
+void launch_answers(const Launcher& launcher, const Choice& choice, const uint16_t* answers,
+                    const Elements& part, FeedAids aids) {
+  const AnswerSource source{answers, answer_window(part.dtype, choice.shared_bytes)};
+  if (choice.kernel == Kernel::kAnswers) {
+    feed<AnswerEngine<false>, true>(launcher, part, source, choice.shared_bytes, aids);
+  } else {
+    feed<AnswerEngine<true>, true>(launcher, part, source, choice.shared_bytes, aids);
+  }
 }
 
 }  // namespace pace::cuda

@@ -7,7 +7,7 @@
 namespace pace::cuda {
 namespace {
 
-constexpr int kWords = 4;
+constexpr int kWords = kHighDegreeWords;
 
 // Stages the index, then at each place i word number source(i), counting piece by piece.
 template <class Source>
@@ -35,7 +35,7 @@ struct LaneEntries {
   }
 };
 
-constexpr int kWordCopies = 8;
+constexpr int kWordCopies = kMostWordCopies;
 
 struct LaneTable : ArrangedTable<float> {
   LaneEntries lane_entries;
@@ -56,8 +56,6 @@ struct LaneTable : ArrangedTable<float> {
 struct LaneStaging {
   using Table = LaneTable;
   Staging<float> base;
-
-  PACE_HD int bytes() const { return base.bytes() + base.plan.layout.buckets * kWarp * 2; }
 
   PACE_DEVICE void stage(char* shared) const {
     stage_rows(base, shared, [](int i) { return i / kWordCopies; });
@@ -129,8 +127,6 @@ struct RotatedStaging {
   using Table = RotatedTable;
   Staging<float> base;
 
-  PACE_HD int bytes() const { return base.bytes(); }
-
   PACE_DEVICE void stage(char* shared) const {
     stage_rows(base, shared,
                [&](int i) { return (i / kWords >> base.copies_log2) * kWords + i % kWords; });
@@ -145,28 +141,18 @@ struct RotatedStaging {
   }
 };
 
-template <class Staged>
-bool launch_if_it_fits(const Launcher& launcher, const Staged& staged, const Elements& part,
-                       FeedAids aids) {
-  if (staged.bytes() > launcher.device().shared_bytes_per_block) return false;
-  feed<TableEngine<float, float, Staged, std::is_same_v<Staged, LaneStaging>>, false>(
-      launcher, part, staged, staged.bytes(), aids);
-  return true;
-}
-
 }  // namespace
 
-bool launch_high_degree(const Launcher& launcher, const PlanRef<float>& plan, const Elements& part,
-                        FeedAids aids) {
-  if (plan.order > 0 || plan.words_per_piece() != kWords) return false;
-  auto base = Staging<float>::of(launcher.device(), plan, 0, part.space.count * sizeof(float));
-  if (1 << base.copies_log2 == kWordCopies) {
-    return has_lane_entries<float>(plan.layout.pieces, plan.layout.degree) &&
-           launch_if_it_fits(launcher, LaneStaging{base}, part, aids);
+void launch_high_degree(const Launcher& launcher, const Choice& choice, const PlanRef<float>& plan,
+                        const Elements& part, FeedAids aids) {
+  const Staging<float> base{plan, choice.copies_log2};
+  if (choice.kernel == Kernel::kLaneEntries) {
+    feed<TableEngine<float, float, LaneStaging, true>, false>(launcher, part, {base},
+                                                              choice.shared_bytes, aids);
+  } else {
+    feed<TableEngine<float, float, RotatedStaging>, false>(launcher, part, {base},
+                                                           choice.shared_bytes, aids);
   }
-  if (plan.layout.pieces <= kWordCopies) return false;
-  base.copies_log2 = smaller(base.copies_log2, 1);
-  return launch_if_it_fits(launcher, RotatedStaging{base}, part, aids);
 }
 
 }  // namespace pace::cuda

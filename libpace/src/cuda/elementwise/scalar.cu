@@ -15,7 +15,11 @@ PACE_DEVICE void evaluate_elements(const Table& table, pace_role role, const Ele
     T y[1] = {evaluate_in_role(table, role, x)};
     if (part.gate.data) {
       const T gate[1] = {load<T>(space.address(part.gate, i), part.dtype)};
-      apply_gate(part.dtype, table.order, gate, y);
+      if (part.grad.data) {
+        apply_gate_backward(gate, {load<T>(space.address(part.grad, i), part.dtype)}, y);
+      } else {
+        apply_gate(part.dtype, table.order, gate, y);
+      }
     }
     store(space.address(part.out, i), part.dtype, y[0]);
   }

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "cuda/kernels.cuh"
-#include "cuda/pack.cuh"
+#include "cuda/staging.cuh"
 
 namespace pace::cuda {
-
-// A float for each warp, twice: folds take turns, so that one barrier a fold is enough.
-constexpr int kFoldScratchBytes = 2 * kResidentThreads / kWarp * sizeof(float);
 
 // Row r starts r steps into x and out.
 struct HeldRows {
@@ -27,7 +24,7 @@ class RowShare {
   static constexpr int kSize = kPackSize<S>;
   using Values = float[kSize];
 
-  PACE_DEVICE RowShare(const HeldRows& rows, float* scratch) : rows_(rows), scratch_(scratch) {
+  PACE_DEVICE explicit RowShare(const HeldRows& rows) : rows_(rows) {
     const int place = threadIdx.x / rows.group;
     row_ = blockIdx.x * rows.rounds * rows.rows_per_block + place;
     start_ = (ceil_div(rows.width, kSize) - 1 - int(threadIdx.x - place * rows.group)) * kSize;
@@ -112,6 +109,28 @@ class RowShare {
       widen<S>(packs[k], kDtype, values);
     }
 
+    using Row<Loaded>::fold;
+
+#if __CUDA_ARCH__ >= 800
+    // 16-bit numbers are compared in pairs, as they are stored. A ragged pack needs no mask,
+    // because it is filled up from the row's own start.
+    PACE_DEVICE float fold(Greatest<float> op) {
+      if (sizeof(S) == 4) return Row<Loaded>::fold(op);
+      uint32_t pair = narrow_pair(op.kIdentity, op.kIdentity, kDtype);
+      PACE_EACH(k, kSlots) {
+        if (!this->share.has(k)) break;
+        PACE_EACH(w, 4) {
+          if (kDtype == PACE_FLOAT16)
+            asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(packs[k].word[w]));
+          if (kDtype == PACE_BFLOAT16)
+            asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(packs[k].word[w]));
+        }
+      }
+      const float greatest = op.merge(from_16_bits(pair, kDtype), from_16_bits(pair >> 16, kDtype));
+      return this->share.template across_group<Greatest<float>>(greatest);
+    }
+#endif
+
     // It is read before the first fold, and so before anyone writes.
     PACE_DEVICE float first() const {
       Values values;
@@ -150,7 +169,7 @@ class RowShare {
   PACE_DEVICE static float across_lanes(float value, int lanes) {
     PACE_UNROLL
     for (int reach = 1; reach < kWarp; reach *= 2) {
-      if (reach > 2 && reach >= lanes) break;
+      if (reach > 1 && reach >= lanes) break;
       value = Op::merge(value, __shfl_xor_sync(kAllLanes, value, reach));
     }
     return value;
@@ -161,12 +180,13 @@ class RowShare {
     value = across_lanes<Op>(value, rows_.group);
     if (rows_.group <= kWarp) return value;
     // A group of several warps has its block to itself.
-    const int warps = rows_.group / kWarp, lanes = larger(1 << bit_width(warps - 1), 4);
+    const int warps = rows_.group / kWarp, lanes = 1 << bit_width(warps - 1);
     const int source = threadIdx.x & (lanes - 1);
+    auto* const scratch = reinterpret_cast<float*>(shared_memory());  // kFoldScratchBytes
     turn_ ^= kResidentThreads / kWarp;
-    if (threadIdx.x % kWarp == 0) scratch_[turn_ + threadIdx.x / kWarp] = value;
+    if (threadIdx.x % kWarp == 0) scratch[turn_ + threadIdx.x / kWarp] = value;
     __syncthreads();
-    return across_lanes<Op>(source < warps ? scratch_[turn_ + source] : Op::kIdentity, lanes);
+    return across_lanes<Op>(source < warps ? scratch[turn_ + source] : Op::kIdentity, lanes);
   }
 
   // One pack of a vector that runs beside the row, from element `skip` of slot k on.
@@ -237,47 +257,36 @@ class RowShare {
   }
 
   const HeldRows& rows_;
-  float* scratch_;
   S* out_;
   int row_, turn_ = 0;
   int start_;   // of slot 0's pack, counted from the head's end; negative if there is none
   int column_;  // the same, counted from the row's start
 };
 
-// A kernel for one dtype, and the most that it can hold.
-template <class Kernel>
-struct HeldKernel {
-  Kernel* kernel;
-  int most_slots, most_threads;
-};
-
-template <class Kernel>
-HeldKernel<Kernel> held_kernel(Kernel* kernel, int most_slots, int most_threads) {
-  return {kernel, most_slots, most_threads};
+// Returns visit(dtype), with the dtype as a compile-time constant.
+template <class Visit>
+auto with_held_dtype(pace_dtype dtype, Visit visit) {
+  switch (pace_dtypes(dtype)) {
+    case PACE_FLOAT32:
+      return visit(Known<PACE_FLOAT32>{});
+    case PACE_FLOAT16:
+      return visit(Known<PACE_FLOAT16>{});
+    case PACE_BFLOAT16:
+      return visit(Known<PACE_BFLOAT16>{});
+    case PACE_FLOAT64:
+      break;
+  }
+  fail(PACE_ERROR_INTERNAL, "no kernel holds rows of %s", pace::name_of(dtype));
 }
 
-// Launches choose(dtype)'s kernel and returns true, if it can hold these rows.
-template <class Choose, class... Arguments>
-bool launch_held(const Launcher& launcher, const Elements& starts, const Line& line,
-                 int table_bytes, Choose choose, const Arguments&... arguments) {
-  const int size = size_of(starts.dtype), pack_size = sizeof(Pack) / size;
-  const int shared_bytes = kFoldScratchBytes + table_bytes;
-  const auto held = starts.dtype == PACE_FLOAT32   ? choose(Known<PACE_FLOAT32>{})
-                    : starts.dtype == PACE_FLOAT16 ? choose(Known<PACE_FLOAT16>{})
-                                                   : choose(Known<PACE_BFLOAT16>{});
-  const int64_t packs = ceil_div<int64_t>(line.width, pack_size);
+// Launches the kernel once for each run of evenly spaced rows.
+template <class Function, class... Arguments>
+void launch_held(const Launcher& launcher, Function* kernel, RowCapacity capacity,
+                 const Choice& choice, const Elements& starts, const Line& line,
+                 const Arguments&... arguments) {
   const Space& space = starts.space;
-  // Rows that are not evenly spaced take a launch for each run that is, if those are long enough.
-  const int64_t runs = space.count / space.width();
-  if (line.x_step != size || line.out_step != size || !is_aligned(starts) ||
-      line.width < 2 * pack_size || packs > held.most_threads * held.most_slots ||
-      space.width() > INT32_MAX / 2 || (runs > 1 && space.width() * line.width < 1 << 22) ||
-      shared_bytes > launcher.device().shared_bytes_per_block) {
-    return false;
-  }
-  const RowTiling tiling =
-      tile_rows(launcher.device(), shared_bytes, int(space.width()), int(line.width), pack_size,
-                held.most_slots, held.most_threads);
+  const RowTiling tiling = tile_rows(launcher.device(), choice.shared_bytes, int(space.width()),
+                                     int(line.width), kPackBytes / size_of(starts.dtype), capacity);
   for (int64_t first = 0; first < space.count; first += space.width()) {
     const HeldRows rows{space.address(starts.x, first),
                         space.address(starts.out, first),
@@ -288,9 +297,8 @@ bool launch_held(const Launcher& launcher, const Elements& starts, const Line& l
                         tiling.group,
                         tiling.grid.threads / tiling.group,
                         tiling.rounds};
-    launcher.launch(held.kernel, tiling.grid, rows, arguments...);
+    launcher.launch(kernel, tiling.grid, rows, arguments...);
   }
-  return true;
 }
 
 }  // namespace pace::cuda

@@ -1,41 +1,61 @@
-// The one table value that a row needs: its reciprocal or rsqrt.
+// The one table value that a row needs: the reciprocal of its sum, or the rsqrt of its variance.
+// kLikely is the range reduction that such a table usually has, and gets code of its own.
 #pragma once
 
+#include "core/roles.h"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {
 
-// Out of line, so that the table's fields take no registers during the row's other work.
 template <class T>
-__device__ __noinline__ T row_scale(const PlanRef<T>& plan, bool root, T x) {
+struct ValueAndSlope {
+  T value, slope;
+};
+
+// Any table, from global memory. It is out of line, so that the table's fields take no registers
+// during the row's other work.
+template <Mode kLikely, class T>
+__device__ __noinline__ ValueAndSlope<T> row_scale(const PlanRef<T>& plan, T x) {
   PlannedTable<T> table(plan);
   table.order = table.plan.order = 0;
-  return evaluate_scaled(table, root, x);
+  T value[1], slope[1];
+  if (table.switches.mode == kLikely && !table.switches.hardware) {
+    // These tell the compiler what it can drop.
+    table.switches = {kLikely, table.switches.has_origins, false};
+    table.format = kDtypeOf<T>;
+    evaluate_with_slope(table, {x}, value, slope);
+  } else {
+    evaluate_scaled_with_slope(table, kLikely == Mode::kRsqrt, {x}, value, slope);
+  }
+  return {value[0], slope[0]};
 }
 
-// A plan copied as it is to the start of shared memory. A call here would spill the row's
-// registers, so it cannot be a periodic or a hardware table.
+// A plan copied as it is to shared memory, for a row that is held in registers. A call would spill
+// those, so this takes only tables that need none: see can_scale_held_rows.
 template <Mode kLikely>
 struct StagedScale {
   const PlanRef<float>& plan;
+  int offset;  // in shared memory
 
-  PACE_HD int bytes() const { return plan.layout.answers_offset; }
-  PACE_DEVICE void stage() const { stage_bytes(shared_memory(), plan.bytes, bytes()); }
+  PACE_DEVICE void stage() const {
+    stage_bytes(shared_memory() + offset, plan.bytes, plan.layout.answers_offset);
+  }
 
   PACE_DEVICE float operator()(float x) const {
-    const char* shared = kept(shared_memory());
-    ArrangedTable<float> table(
-        IndexedTable<float>(shared, plan.layout, 0),
-        reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
-        Word<float>::count_for(plan.layout.degree), 1);
+    const char* shared = kept(shared_memory() + offset);
+    NarrowableTable table{{IndexedTable<float>(shared, plan.layout, 0),
+                           reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
+                           Word<float>::count_for(plan.layout.degree), 1},
+                          plan.format};
     const Mode mode = table.switches.mode;
-
-    table.switches.hardware = false;
-    if (mode == kLikely) {
-      table.switches.mode = kLikely;  // so that the compiler drops the other modes
-      return evaluate_one(table, x);
+    // The assignments below tell the compiler what it can drop.
+    if (mode == kLikely && !table.switches.hardware) {
+      table.switches = {kLikely, table.switches.has_origins, false};
+      return evaluate_one(static_cast<const ArrangedTable<float>&>(table), x);
     }
-    table.switches.mode = Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));  // likewise
+    table.switches.mode =
+        mode == kLikely ? kLikely : Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));
+    __builtin_assume(table.format != PACE_FLOAT64);
     return evaluate_scaled(table, kLikely == Mode::kRsqrt, x);
   }
 };
