@@ -13,7 +13,7 @@ from numpy.polynomial import chebyshev
 from scipy.linalg import lapack
 
 from pypace.fitting._pieces import to_unit_interval
-from pypace.fitting._types import EPSILON, Floats, Indices
+from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 from pypace.fitting.samples._samples import Samples
 
 _REACH = 0.45  # of the way to its neighbour, that a knot may go in one step
@@ -216,16 +216,33 @@ def polished(spline: Spline) -> Spline:
     return best
 
 
+def _new_knots(spline: Spline, shares: Floats | float) -> tuple[Floats, Mask]:
+    """A knot in each piece, after that share of its samples, and whether it leaves both enough."""
+    points, x = spline.points, spline.all_x
+    counts = _counts(x, points)
+    after = (counts.cumsum() - counts * (1 - shares)).astype(np.intp).clip(1, x.size - 1)
+    new = (x[after - 1] / 2 + x[after] / 2).clip(points[:-1], points[1:])
+    starved = spline.starved(np.insert(points, np.arange(1, points.size), new))
+    return new, ~starved.reshape(-1, 2).any(axis=1)
+
+
+def grown(spline: Spline, pieces: int) -> Spline:
+    """Halves the pieces that have the largest residuals, until there are `pieces`."""
+    while (missing := pieces - spline.counts.size) > 0:
+        new, allowed = _new_knots(spline, 0.5)
+        if not allowed.any():
+            break
+        piece = np.arange(new.size).repeat(spline.counts)
+        squares = np.bincount(piece, spline.samples.weights * spline.residuals**2, new.size)
+        worst = np.argsort(-squares[allowed])[: min(missing, 1 + new.size // 8)]
+        spline = spline.on(np.union1d(spline.points, new[allowed][worst]))
+    return spline
+
+
 def with_more_knots(spline: Spline, count: int, rng: np.random.Generator) -> Spline:
     """Tries a random new knot in each piece, and keeps the `count` that are worth most."""
-    points = spline.points
-    starts = np.append(0, _counts(spline.all_x, points).cumsum())
-    places = starts[:-1] + np.diff(starts) * rng.uniform(0.1, 0.9, starts.size - 1)
-    new = spline.all_x[places.astype(np.intp).clip(1, starts[-1] - 1) - [[1], [0]]].mean(axis=0)
-    starved = spline.starved(
-        np.insert(points, np.arange(1, points.size), new.clip(points[:-1], points[1:]))
-    )
-    new = new[~starved.reshape(-1, 2).any(axis=1)]
+    new, allowed = _new_knots(spline, rng.uniform(0.1, 0.9, spline.counts.size))
+    points, new = spline.points, new[allowed]
     if not new.size:
         return spline
     doubled = spline.on(np.union1d(points, new))

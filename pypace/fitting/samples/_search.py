@@ -13,6 +13,7 @@ from pypace.fitting._types import EPSILON, Floats, Indices
 from pypace.fitting.samples._cuts import best_cuts, moved_cuts
 from pypace.fitting.samples._knots import (
     Spline,
+    grown,
     polished,
     settled,
     with_fewer_knots,
@@ -107,13 +108,14 @@ class Search:
         return Spline(stand_ins, points, self.degree, self.shape.smooth, self.distinct.x)
 
     def _first_spline(self, ends: Floats, pieces: int) -> Spline:
-        """The better of two starts: equal numbers of samples, and the best independent pieces."""
+        """The best of three starts: equal numbers of samples, independent pieces, and halving."""
         x, margin = self.distinct.x, (self.shape.smooth + 1) / 2
         cuts = np.linspace(margin, x.size - margin, pieces + 1).astype(np.intp)
         even = self._spline(_points_at(x, cuts, ends))
         cuts = best_cuts(even.samples, pieces, self.degree)
         starts = [even, even.on(_points_at(even.samples.x, cuts, ends))]
         if self.shape.smooth >= 0:
+            starts.append(grown(even.on(ends), pieces))
             starts = [settled(start, 12, 1e-4) for start in starts]
         return min(starts, key=lambda start: start.score)
 

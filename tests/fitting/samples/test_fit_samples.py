@@ -216,3 +216,9 @@ LINE = np.arange(8.0)
 def test_bad_input_is_named(x, y, options, message):
     with pytest.raises(ValueError, match=message):
         fit_samples(x, y, **options)
+
+
+def test_no_more_pieces_than_fitpack_where_samples_are_sparse_at_a_singularity():
+    x = np.sort(np.random.default_rng(3000).uniform(1e-3, 10, 3000))
+    theirs = interpolate.UnivariateSpline(x, np.log(x), s=1e-8 * x.size)
+    assert fit_samples(x, np.log(x), tol=1e-4, smooth=2).pieces < theirs.get_knots().size
