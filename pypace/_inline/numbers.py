@@ -5,7 +5,7 @@
 | `thresholds` | The interior points, rounded up so that comparing with them is exact |
 | `origins` | Each piece's origin, if the table has any |
 | `c0`, `c1`, ... | Each piece's coefficient of that power |
-| `limits` | The least and the greatest x that is inside, then where x below and above them go |
+| `limits` | Unless it extends: the least and greatest x inside, and where x beyond them goes |
 | `period` | A periodic table's first point and period, in float64 |
 """
 
@@ -68,20 +68,23 @@ def prepare(
         seen, exact = nearest(point, x_dtype), upward(point)
         return xp.where((seen < exact) & (seen > -math.inf), seen, exact)
 
-    points = rounded(points, "float64")
-    first, last = points[:1], points[-1:]
-    limits = [least_inside(first), -least_inside(-last), first, last]
-    if description.modes.outside == "periodic":
-        below = nearest(last)
-        limits[HIGHEST] = limits[LAST] = xp.where(below < last, below, -after(-below))
+    def limits(first: Any, last: Any) -> list[Any]:
+        if description.modes.outside != "periodic":
+            return [least_inside(first), -least_inside(-last), first, last]
+        below = nearest(last)  # The last point itself belongs to the next period.
+        below = xp.where(below < last, below, -after(-below))
+        return [least_inside(first), below, first, below]
 
-    numbers = {"thresholds": upward(points[1:-1]), "limits": xp.concatenate(limits)}
+    points = rounded(points, "float64")
+    numbers = {"thresholds": upward(points[1:-1])}
+    if description.modes.outside != "extend":
+        numbers["limits"] = xp.concatenate(limits(points[:1], points[-1:]))
     numbers |= {f"c{power}": coeffs[:, -1 - power] for power in range(description.degree + 1)}
     if origins is not None:
         numbers["origins"] = origins
     numbers = {name: rounded(values, dtype) for name, values in numbers.items()}
     if description.modes.outside == "periodic":
-        numbers["period"] = xp.concatenate([first, last - first])
+        numbers["period"] = xp.concatenate([points[:1], points[-1:] - points[:1]])
     return numbers
 
 

@@ -16,6 +16,13 @@ from pypace._spec.description import Description
 from pypace._spec.floats import FORMATS
 
 
+def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A number with one dimension. With none, ONNX's optimiser would take 1e-9 for 0."""
+    if dtype == torch.float64:  # The exporter would round the argument of `full` to float32.
+        return torch.tensor([value], dtype=dtype, device=device)
+    return torch.full((1,), value, dtype=dtype, device=device)
+
+
 def _powers_of_two(exponent: Tensor, dtype: torch.dtype) -> Tensor:
     """They are looked up, since not every runtime's Pow is exact."""
     most = FORMATS[str(dtype).removeprefix("torch.")].max_exponent
@@ -57,10 +64,12 @@ def run(result: Node, x: Tensor, arrays: Mapping[str, Tensor], casts: bool = Tru
             case "input":
                 return x.to(dtype)
             case "constant":
-                return torch.tensor(node.detail, dtype=dtype, device=x.device)
+                return scalar(node.detail, dtype, x.device)
             case "read":
                 name, offset = node.detail
-                return arrays[name][offset:][operands[0].long() if operands else 0]
+                if not operands:
+                    return arrays[name][offset : offset + 1]
+                return (arrays[name][offset:] if offset else arrays[name])[operands[0].long()]
             case "convert":
                 return operands[0].to(dtype)
             case "power_of_two":
@@ -69,15 +78,20 @@ def run(result: Node, x: Tensor, arrays: Mapping[str, Tensor], casts: bool = Tru
                 return operands[0].to(getattr(torch, node.detail)).to(dtype)
         return _OPERATIONS[node.operation](*operands)
 
-    return walk([result], emit, [*_OPERATIONS, "power_of_two", *["round_to_16_bits"] * casts])[0]
+    (y,) = walk([result], emit, [*_OPERATIONS, "power_of_two", *["round_to_16_bits"] * casts])
+    return y if x.ndim else y[0]
 
 
-def prepare(description: Description, x_dtype: str, *arrays: Any) -> numbers.Numbers:
-    """`numbers.prepare` for coefficients, points and origins that are tensors."""
+def prepare(description: Description, x_dtype: str, device: Any, *arrays: Any) -> numbers.Numbers:
+    """`numbers.prepare` for coefficients, points and origins that are tensors, in any layout."""
+    coeffs, points, origins = (None if array is None else array.to(device) for array in arrays)
+    assert coeffs is not None
+    pieces = description.pieces
+    coeffs = coeffs.reshape(-1, pieces).T if description.soa else coeffs.reshape(pieces, -1)
 
     def rounded(values: Tensor, dtype: str) -> Tensor:
         if dtype in ("float32", "float64"):
             return values.to(getattr(torch, dtype))
         return run(round_to(argument("x", "float64"), dtype), values, {}, casts=False)
 
-    return numbers.prepare(torch, rounded, description, x_dtype, *arrays)
+    return numbers.prepare(torch, rounded, description, x_dtype, coeffs, points, origins)

@@ -45,12 +45,17 @@ _TEMPLATES = {
     "convert": "{}.to(tl.{dtype})",
     "bitcast": "{}.to(tl.{dtype}, bitcast=True)",
     "fmod": "libdevice.fmod({}, {})",  # Triton's % is not exact on a GPU
-    "round_to_16_bits": "{}.to(tl.{detail}).to(tl.float32)",
     # Attention uses these two as well.
     "exp2": "tl.exp2({})",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
 }
 
+# A conversion of two numbers is several times as quick as that of one. These need Ampere.
+_ROUNDINGS = {
+    "bfloat16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",
+    "float16": "{ .reg .b32 r; .reg .b16 a, b; cvt.rn.f16x2.f32 r, $1, $1; mov.b32 {a, b}, r; "
+    "cvt.f32.f16 $0, a; }",
+}
 _LANE = 'tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)'
 _SHUFFLES = {
     "float32": '"shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r"',
@@ -75,14 +80,15 @@ def jit(parameters: str, body: str) -> Any:
 
 
 @keeping_subnormals()
-def statements(results: Sequence[Node], numbers: Numbers, casts: bool) -> tuple[str, list[str]]:
+def statements(
+    results: Sequence[Node], numbers: Numbers, quick: bool = False
+) -> tuple[str, list[str]]:
     """The lines that compute the results, and the results' names.
 
-    With `casts`, rounding to 16 bits is a cast, which would round a float64 twice.
+    With `quick`, the GPU itself rounds to 16 bits, which it can do only for a float32.
     """
     printer = _Printer(numbers)
-    # The interpreter's cast to bfloat16 does not round to nearest.
-    knows = ["round_to_16_bits"] if casts and not printer.is_interpreting else []
+    knows = ["round_to_16_bits"] if quick and not printer.is_interpreting else []
     names = walk(results, printer.emit, knows)
     return "".join(printer.lines), names
 
@@ -112,10 +118,13 @@ class _Printer:
             if operands:
                 return self._read(values, node.dtype, *operands)
             return self._define(_literal(values[0], node.dtype))
+        if node.operation == "round_to_16_bits":
+            rounding = f'"{_ROUNDINGS[node.detail]}", "=r,r", [{operands[0]}], tl.float32, True, 1'
+            return self._define(f"tl.inline_asm_elementwise({rounding})")
         template = _TEMPLATES[node.operation]
         if node.operation == "fmod" and self.is_interpreting:
             template = "{} % {}"
-        return self._define(template.format(*operands, dtype=node.dtype, detail=node.detail))
+        return self._define(template.format(*operands, dtype=node.dtype))
 
     def _define(self, value: str) -> str:
         if value not in self._names:

@@ -14,7 +14,7 @@ except ModuleNotFoundError as error:
 
 from pypace._inline.evaluation import Evaluator
 from pypace._inline.nodes import argument, round_to
-from pypace._inline.numbers import numbers_of, require_printable, working_dtype
+from pypace._inline.numbers import numbers_of, require_printable
 from pypace._inline.triton import jit, statements
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import CODES, arithmetic_dtype
@@ -51,8 +51,8 @@ def function(table: Table) -> Any:
 def _branch(definition: Definition, dtype: str) -> str:
     """The lines that set y, for x of this dtype."""
     wide = arithmetic_dtype(dtype)
-    y = round_to(Evaluator.of(definition).evaluate(argument("wide", wide), dtype), dtype)
-    is_hardware = definition.modes.arithmetic.is_hardware
-    casts = working_dtype(definition.description, dtype) == "float32" and not is_hardware
-    lines, (name,) = statements([y], numbers_of(definition, dtype), casts)
+    y = Evaluator.of(definition).evaluate(argument("wide", wide), dtype)
+    if y.dtype == "float64":  # Triton would round it twice on the way to 16 bits.
+        y = round_to(y, dtype)
+    lines, (name,) = statements([y], numbers_of(definition, dtype))
     return f"wide = x.to(tl.{wide})\n{lines}y = {name}.to(x.dtype)"

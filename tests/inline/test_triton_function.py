@@ -1,19 +1,20 @@
 """`pypace.triton.function`: a table inside a user's kernel."""
 
+# ruff: noqa: E402
 import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.6")
 
-import triton.language as tl  # noqa: E402
+import triton.language as tl
 
-import oracle  # noqa: E402
-import pypace  # noqa: E402
-from helpers import assert_same_bits  # noqa: E402
-from inline_cases import CASES, assert_equal_to_rounding, expected, inputs_for, table_of  # noqa: E402
-from pypace.triton import function  # noqa: E402
-from triton_kernels import (  # noqa: E402
+import oracle
+import pypace
+from helpers import assert_same_bits
+from inline_cases import CASES, assert_equal_to_rounding, expected, inputs_for, table_of
+from pypace.triton import function
+from triton_kernels import (
     DEVICE,
     IS_INTERPRETING,
     compiling_for,

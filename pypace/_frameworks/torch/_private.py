@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import pkgutil
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -42,7 +43,7 @@ def _find(name: str, fallback: Any = None, *, feature: str = "") -> Any:
 dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: True)
 function_modes = _find("torch:_C._is_torch_function_mode_enabled", lambda: True)
 is_transforming = _find("torch:_C._are_functorch_transforms_active", lambda: True)
-_is_jit_tracing = _find("torch:_C._is_tracing", _find("torch:jit.is_tracing", lambda: False))
+is_jit_tracing = _find("torch:_C._is_tracing", _find("torch:jit.is_tracing", lambda: False))
 _has_storage = _find("torch:_C._has_storage", lambda tensor: False)
 is_zero_tensor = _find(
     "torch:Tensor._is_zerotensor",
@@ -64,7 +65,7 @@ def is_watched() -> bool:
         or dispatch_modes()
         or function_modes()
         or is_transforming()
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or getattr(forward_ad, "_current_level", 0) >= 0  # A call would show in the time.
     )
 
@@ -166,6 +167,14 @@ def unwrapped(vector: torch.Tensor) -> tuple[torch.Tensor, int]:
         axis += 0 <= _batch_dim(vector) <= axis
         vector = _unwrap(vector)
     return vector, axis
+
+
+def inductor() -> SimpleNamespace | None:
+    """What it takes to give an operator a loop body of its own. None if a name has gone."""
+    missing = object()
+    names = "lowering:register_lowering", "ir:Pointwise", "ir:sympy", "virtualized:ops"
+    found = {name.split(":")[1]: _find(f"torch._inductor.{name}", missing) for name in names}
+    return None if any(value is missing for value in found.values()) else SimpleNamespace(**found)
 
 
 def dtensor_api() -> Any:

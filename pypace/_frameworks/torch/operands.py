@@ -11,7 +11,8 @@ import torch
 from pypace._arrays import Library, library_of
 from pypace._arrays.torch import LIBRARY, dtype_name
 from pypace._binding import CPU
-from pypace._frameworks.torch._private import fake_mode_of, unwatched
+from pypace._frameworks.torch import inductor
+from pypace._frameworks.torch._private import fake_mode_of, is_transforming, unwatched
 from pypace._ops.operation import ArrayType
 from pypace._runtime.compilers import not_traced
 from pypace._runtime.frame import Frame, host_values
@@ -27,6 +28,9 @@ _NOT_LENT: tuple[None, dict[Hashable, Any]] = None, {}
 
 class PlanTensor(Source):
     """A plan that has come through the dispatcher, as a uint8 tensor on x's device."""
+
+    numbers: torch.Tensor | None = None
+    """The table's flat numbers, if its call was fused. Its derivatives then are too."""
 
     def __init__(self, plan: torch.Tensor, settings: str) -> None:
         self.plan, self.settings, self.dtype = plan, settings, from_text(settings).dtype
@@ -71,6 +75,30 @@ def operands_of(source: Source, x: torch.Tensor, dtype: str) -> list[Any]:
     return [*source.arrays, _as_traced(source.settings) if is_traced else source.settings]
 
 
+def may_be_fused(source: Source) -> bool:
+    """Whether a call belongs to a graph of torch.compile, or to the backward pass of one."""
+    if torch.__version__ < "2.11" or is_transforming() or _is_exporting():
+        return False  # Before that version, Inductor's FMA lost subnormal numbers.
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if isinstance(source, PlanTensor):
+        return source.numbers is not None
+    return bool(source.arrays) and from_text(source.settings).traced
+
+
+@not_traced
+def _is_exporting() -> bool:
+    """Traced by the Dynamo of PyTorch 2.11, PyTorch's own function is always true."""
+    return torch.compiler.is_exporting()
+
+
+def flat_numbers_of(source: Source, x: torch.Tensor, dtype: str) -> Any:
+    """The numbers that Inductor needs in order to fuse a `Table`. None if it should not."""
+    if isinstance(source, Plans):
+        return _attribute(source, f"numbers_{dtype}_{x.device.type}_{x.device.index}")
+    return source.numbers if isinstance(source, PlanTensor) else None
+
+
 @not_traced
 def _as_traced(settings: str) -> str:
     return from_text(settings)._replace(traced=True).to_text()
@@ -96,14 +124,19 @@ def _plan_beside(x: torch.Tensor, plans: Plans, dtype: str) -> Any:
 
 
 def _make_attribute(plans: Plans, name: str) -> Any:
-    """The value of `settings_DTYPE` or `plan_DTYPE_DEVICE_INDEX`."""
+    """The value of `settings_DTYPE`, `plan_DTYPE_DEVICE_INDEX` or likewise `numbers_...`."""
     what, *details = name.split("_")
     if what == "settings":
         return plans.description._replace(points_dtype="float32", plan_dtype=details[0]).to_text()
-    if what != "plan":
+    if what not in ("plan", "numbers"):
         raise AttributeError(name)
     dtype, kind, index = details
     with unwatched():
+        if what == "numbers":
+            if not inductor.is_quicker(plans.description, dtype, kind):
+                return None
+            numbers = inductor.flat_numbers(plans.definition, dtype)
+            return torch.tensor(numbers, device=kind if kind == "cpu" else f"{kind}:{index}")
         if kind == "cuda":
             copy = plans.on_device(Frame(torch.empty(0, device=f"cuda:{index}")), dtype)
             # The copy may date from inference mode, and autograd could then not save it.

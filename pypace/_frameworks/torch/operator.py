@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from pypace._arrays.torch import dtype_name
-from pypace._frameworks.torch import _private
+from pypace._frameworks.torch import _private, onnx
 from pypace._frameworks.torch.autograd import Call, need_grad, recorder
-from pypace._frameworks.torch.operands import PlanTensor, operands_of, source_of, type_of
-from pypace._ops import BACKWARD, Operation, Options, launch
+from pypace._frameworks.torch.operands import PlanTensor, flat_numbers_of, may_be_fused, operands_of, source_of, type_of
+from pypace._ops import BACKWARD, EVALUATE, Operation, Options, launch
 from pypace._ops.operation import OPTIONAL, VECTORS
 from pypace._runtime.sources import Source
 from pypace._spec.description import from_text
@@ -120,11 +120,17 @@ class Operator:
     # The dispatcher's route
 
     def dispatch(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
+        if onnx.is_exporting_to_onnx():
+            return onnx.spell_out(self.operation, tables, arrays, options)
         arguments = list(arrays)
         dtype = self.operation.plan_dtype(dtype_name(arrays[0].dtype), tables)
         for source in tables:
             arguments += operands_of(source, arrays[0], dtype)
-        return self.overload(*arguments, *[getattr(options, name) for name in self._options])
+        arguments += [getattr(options, name) for name in self._options]
+        if self.operation is EVALUATE and may_be_fused(tables[0]):  # See fusion.py.
+            numbers = flat_numbers_of(tables[0], arrays[0], dtype)
+            return torch.ops.pypace.evaluate_compiled.default(*arguments, numbers)
+        return self.overload(*arguments)
 
     def unpack(self, arguments: Sequence[Any]) -> Call:
         """The inverse of what `dispatch` does to its arguments."""
@@ -169,12 +175,15 @@ class Operator:
         return results
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        call = self.unpack(arguments)
+        return self.record_call(self.overload, self.unpack(arguments), arguments)
+
+    def record_call(self, overload: Any, call: Call, arguments: Sequence[Any]) -> Any:
+        """Gives a call of this operator, or of one with the same value, its place in autograd."""
         tensors = *call.arrays, *call.tables[0].arrays
 
         def below(*_: Any) -> Any:
             with _private.below_autograd():
-                return self.overload(*arguments)
+                return overload(*arguments)
 
         if not _private.is_transforming():
             return self._record(below, call, *tensors)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pypace._arrays.torch import LIBRARY, dtype_name
-from pypace._frameworks.torch import elementwise, rows  # noqa: F401  They register the operators.
+from pypace._frameworks.torch import elementwise, fusion, rows  # noqa: F401  They register operators.
 from pypace._frameworks.torch._private import (
     PLAIN_TYPES,
     current_device,
