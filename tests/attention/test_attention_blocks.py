@@ -1,14 +1,15 @@
 """The general path of attention, and what all paths share."""
 
+# ruff: noqa: E402
 import functools
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch.testing import assert_close  # noqa: E402
+from torch.testing import assert_close
 
-from attention_cases import (  # noqa: E402
+from attention_cases import (
     additive_mask,
     boolean_mask,
     fitted,
@@ -16,7 +17,7 @@ from attention_cases import (  # noqa: E402
     tensors,
     with_gradients,
 )
-from pypace.torch._attention import attention, attention_with, blocks  # noqa: E402
+from pypace.torch._attention import attention, attention_with, blocks
 
 
 @pytest.fixture(params=["one block", "many blocks"])

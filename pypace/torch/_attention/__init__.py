@@ -7,9 +7,11 @@ import functools
 import torch
 from torch import Tensor
 
+from pypace._frameworks.torch._private import is_jit_tracing
+from pypace._frameworks.torch.onnx import is_exporting_to_onnx
 from pypace._functions import softmax
 from pypace._table import Table
-from pypace.torch._attention import blocks
+from pypace.torch._attention import blocks, operator
 from pypace.torch._attention.arguments import checked, with_seeds
 
 
@@ -41,8 +43,19 @@ def attention(
     operands, options = checked(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
+    tables = operator.text_of(exp, "exp"), operator.text_of(reciprocal, "reciprocal")
+    is_traced = torch.compiler.is_compiling() or is_jit_tracing()
+    takes_operator = is_traced or operator.fused_for(operands, *tables)
+    if takes_operator and not (
+        operator.needs_composition(*operands) or (is_traced and is_exporting_to_onnx())
+    ):
+        shaped = operator.in_four_dimensions(operands)
+        result = operator.attend(with_seeds(shaped) if dropout_p else shaped, options, *tables)
+        if operands.query.ndim == 4:
+            return result
+        return result.reshape(*operands.query.shape[:-1], value.shape[-1]).contiguous()
     on_tables = functools.partial(softmax, exp=exp, reciprocal=reciprocal)
-    if torch.compiler.is_compiling() or blocks.is_one_block(operands):
+    if is_traced or blocks.is_one_block(operands):
         return blocks.attend_at_once(operands, options, on_tables)
     return blocks.attend_in_blocks(
         with_seeds(operands) if dropout_p else operands, options, on_tables

@@ -57,7 +57,7 @@ def checked(
     _require_dense(query=query, key=key, value=value)
     diagonal = 0 if is_causal else None
     if mask is not None:
-        if hasattr(mask, "seq_len_kv"):  # a CausalBias of torch.nn.attention.bias
+        if type(mask).__name__ == "CausalBias":  # Importing torch.nn.attention.bias is slow.
             mask, diagonal = None, _diagonal_of(mask, is_causal, query, key)
         else:
             _require_dense(attn_mask=mask)

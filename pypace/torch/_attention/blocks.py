@@ -117,7 +117,7 @@ def _attend(options: Options, softmax: Softmax, *tensors: Any) -> tuple[Tensor]:
         if seen < key.shape[-2]:
             key, value = key[..., :seen, :], value[..., :seen, :]
             mask, key_seeds = (t if t is None else t[..., :seen] for t in (mask, key_seeds))
-    with _without_autocast(query):
+    with without_autocast(query):
         scores = _grouped_product(query * options.scale, key.mT)
         scores, is_blind = _masked(scores, mask, options.diagonal)
         weights = softmax(scores)
@@ -130,7 +130,7 @@ def _attend(options: Options, softmax: Softmax, *tensors: Any) -> tuple[Tensor]:
     return (result if is_blind is None else torch.where(is_blind, 0, result),)
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     if is_autocasting(x):
         return torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False)
     return contextlib.nullcontext()
