@@ -113,6 +113,8 @@ def test_bad_input_leaves_the_model_unchanged():
     for again in convert, lambda model: convert(nn.Sequential(model)), approximated:
         with pytest.raises(ValueError, match="already converted"):
             again(model)
+    with pytest.raises(ValueError, match="restore the whole model"):
+        restore(model.act)
     assert_equal(model(data()), expected)
 
 

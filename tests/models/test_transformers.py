@@ -106,6 +106,20 @@ def test_generation_approximates_the_model_but_not_the_sampling(name):
     assert report.replaced == {"activation": 6, "softmax": 6, "norm": 15}
 
 
+@causal
+def test_a_saved_model_and_recipe_give_the_same_logits_and_tokens(name, tmp_path):
+    model, batch = build(name)
+    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    with approximate(model, 4, 1):
+        tokens = model.generate(**batch, **options, use_cache=False)
+    pypace.torch.convert(model, pypace.torch.Recipe(4, 1)).save_pretrained(tmp_path)
+    pypace.torch.Recipe.of(model).save(tmp_path / "recipe.json")
+    loaded = type(model).from_pretrained(tmp_path)
+    pypace.torch.convert(loaded, pypace.torch.Recipe.load(tmp_path / "recipe.json"))
+    assert_equal(loaded(**batch).logits, model(**batch).logits)
+    assert_equal(loaded.generate(**batch, **options), tokens)
+
+
 def test_generation_through_a_wrapper_leaves_the_sampling_exact_too():
     class Adapter(torch.nn.Module):
         def generate(self, **options):

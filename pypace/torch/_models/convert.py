@@ -98,7 +98,13 @@ def restore(model: Model) -> Model:
     >>> model(torch.tensor([1.0]))
     tensor([0.7616])
     """
-    for module in filter(is_converted, modules_of(model).values()):
+    modules = list(filter(is_converted, modules_of(model).values()))
+    if modules and all(vars(module)[CONVERSION].scope.module for module in modules):
+        raise ValueError(
+            "this is a part of a converted model, whose tables would still reach it: restore the "
+            "whole model, and leave the part exact with overrides"
+        )
+    for module in modules:
         conversion = vars(module).pop(CONVERSION)
         for entry in conversion.entries:
             entry.remove()
@@ -117,7 +123,7 @@ def _trainable_tables(
     with batches.evaluating(model), batches.same_noise(model), block.entered(alone=True):
         batches.run(model, example)
     found: dict[str, dict[str, PwPA]] = {}
-    for tables, function, table in report.used_tables():
+    for tables, function, table in report.uses():
         if function in ACTIVATIONS:
             if isinstance(model.get_submodule(tables.module), torch.nn.Sequential):
                 raise ValueError(

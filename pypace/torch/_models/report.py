@@ -137,7 +137,7 @@ class Report:
     def add_exact(self, module: str, function: str, reason: str) -> None:
         self._exact[module, function, reason] += 1
 
-    def used_tables(self) -> list[tuple[WatchedTables, str, Table]]:
+    def uses(self) -> list[tuple[WatchedTables, str, Table]]:
         """Each table that a call needed, with its module's tables and its function."""
         return [(tables, *used) for tables in self._tables for used in tables.used.items()]
 
@@ -175,9 +175,14 @@ class Report:
         ]
 
     @property
+    def used_tables(self) -> list[str]:
+        """The functions whose tables the calls needed, such as "exp" for a softmax."""
+        return sorted({function for _, function, _ in self.uses()})
+
+    @property
     def unused_tables(self) -> list[str]:
         """The keys of `tables` that no call needed, such as "gelu" for a model of "gelu_tanh"."""
-        used = {name for tables, name, _ in self.used_tables() if name in tables.settings.own}
+        used = {name for tables, name, _ in self.uses() if name in tables.settings.own}
         return sorted(set(self._own_tables) - used)
 
     @property
@@ -205,7 +210,7 @@ class Report:
     def beyond_domain(self) -> list[dict[str, Any]]:
         """A record for each table of a module that got inputs beyond its domain."""
         records = []
-        for tables, function, table in self.used_tables():
+        for tables, function, table in self.uses():
             span = _span([tables.inputs[function]]) if function in tables.inputs else None
             low, high = domain = _domain(table)
             if span is not None and (span[0] < low or span[1] > high):

@@ -145,7 +145,7 @@ def _check(recipes: list[Recipe], reports: tuple[Report, ...]) -> None:
     for report in reports:
         report.refuse_nan()
     if unused := set(recipes[0].tables).intersection(*(r.unused_tables for r in reports)):
-        used = {function for report in reports for _, function, _ in report.used_tables()}
+        used = {function for report in reports for function in report.used_tables}
         raise ValueError(
             f"tables has {', '.join(sorted(unused))}, which the sweep never used; the model "
             f"needs {', '.join(sorted(used)) or 'none'}"
@@ -168,7 +168,7 @@ def _settings(recipe: Recipe, report: Report, has_format: bool) -> dict[str, Any
     if has_format:
         record |= {"arithmetic": recipe.arithmetic, "dtype": recipe.dtype or "float32"}
     if recipe.tables:
-        used = {function: table for _, function, table in report.used_tables()}
+        used = {function: table for _, function, table in report.uses()}
         if used and used.keys() <= recipe.tables.keys():  # No table was fitted to the settings.
             largest = max(used.values(), key=lambda table: (table.pieces, table.degree))
             record |= {n: getattr(largest, n) for n in record if n != "kinds"}
