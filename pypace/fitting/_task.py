@@ -142,7 +142,7 @@ def describe_task(
     )
     if not inside.all():
         raise ValueError(
-            f"exact_at holds {task.exact_at[inside.argmin()]}, which is outside ({task.low}, {task.high})"
+            f"exact_at holds {task.exact_at[inside.argmin()]}, outside ({task.low}, {task.high})"
         )
     return task
 

@@ -9,10 +9,12 @@ from pypace.fitting._types import Floats
 from pypace.fitting.partition.balance import Partition, balance
 from pypace.fitting.partition.density import map_density
 from pypace.fitting.partition.greedy import improve_greedily
+from pypace.fitting.partition.knots import move_knots
 from pypace.fitting.partition.lattice import lay_out
 from pypace.fitting.partition.polish import polish
 from pypace.fitting.partition.squares import least_squares_points
 
+_FINEST_BEND = 2.0**-22  # of the domain
 _NEAR_OPTIMAL = 1.007
 _NEGLIGIBLE_GAIN = 0.004
 _WIDE_PIECES = 12  # up to here, f's features crowd into a corner of a piece
@@ -28,27 +30,31 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
     `roundoff` is that of the table's dtype.
     """
     shape, candidates = problem.shape, []
-    if shape.smooth < 0 or problem.metric.squares:
+    if shape.smooth != 0 or problem.metric.squares:
         points = _best_points(problem, pieces, roundoff, enough, coupled=False)
         if problem.weight is not None and shape.tails[1] is not None:
             # Where the weight is zero any partition is as good, and the tails are the safest.
-            inward = np.hstack(
-                [points[0], points[1:-1].clip(*problem.weight.support()), points[-1]]
-            )
-            points = np.unique(inward)
+            points = np.union1d(points[[0, -1]], points[1:-1].clip(*problem.weight.support()))
         turns = shape.direction and shape.violations(problem.solve(points[:-1], points[1:])).any()
         if shape.smooth < 0 and not (turns or shape.pins):
             return points
         candidates.append(points)
     candidates.append(_best_points(problem, pieces, roundoff, enough, coupled=True))
-    if len(candidates) == 1:
-        return candidates[0]
-    return min(
-        candidates,
-        key=lambda points: float(
-            problem.metric.total(problem.solve_shaped(points, rough=True).errors)
-        ),
-    )
+    if shape.smooth >= 0:
+        candidates = [_spaced(problem, move_knots(problem, np.unique(_spaced(problem, points)), enough)) for points in candidates]
+    errors = [problem.metric.total(problem.solve_shaped(points, rough=True).errors) for points in candidates]
+    return np.unique(candidates[np.argmin(errors)])
+
+
+def _spaced(problem: Problem, points: Floats) -> Floats:
+    """The points, kept apart near a break, around which a spline's would close up without end."""
+    breaks, step = problem.survey.breaks, _FINEST_BEND * np.ptp(problem.survey.ends)
+    if problem.shape.smooth < 0 or not breaks.size:
+        return points
+    nearest = breaks[np.searchsorted(breaks[:-1] / 2 + breaks[1:] / 2, points)]
+    steps = (points - nearest) / step
+    spaced = np.where(np.abs(steps) < 8, nearest + step * np.sign(steps) * np.ceil(np.abs(steps)), points)
+    return np.hstack([points[0], np.sort(spaced[1:-1]).clip(*problem.survey.ends), points[-1]])
 
 
 def _best_points(
@@ -83,7 +89,7 @@ def _best_points(
 
     def errors_of(points: Floats) -> Floats:
         if coupled:
-            return problem.solve_shaped(points, rough=True).errors
+            return problem.solve_shaped(_spaced(problem, points), rough=True).errors
         return problem.solve(points[:-1], points[1:]).errors
 
     def in_doubt(partition: Partition) -> bool:
