@@ -46,7 +46,8 @@ def _multiplicity(task: Task, f: Function, x: float, y: float) -> int:
     near, far = np.abs(f(x + step * np.array([1.0, 2.0])) - y)
     if not 0 < near < far or abs(y) > 4 * near * np.spacing(abs(x)) / abs(step):
         return 0
-    return round(math.log2(far / near))
+    power = math.log2(far / near)
+    return round(power) if abs(power - round(power)) < 0.1 else 0
 
 
 def find_direction(survey: Survey, relative: bool) -> int:

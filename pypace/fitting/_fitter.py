@@ -17,7 +17,7 @@ from pypace.fitting._rounding import round_points
 from pypace.fitting._shape import Conflict
 from pypace.fitting._storing import input_formats, wide_definition
 from pypace.fitting._task import Task
-from pypace.fitting._types import Floats
+from pypace.fitting._types import EPSILON, Floats
 from pypace.fitting.hardware import unit_definition
 from pypace.fitting.partition.choose import optimal_points, uniform_points
 from pypace.fitting.survey.explore import Explorer
@@ -71,7 +71,7 @@ class Fitter:
     def _take_survey(self) -> None:
         self.survey = survey = self._explorer.survey()
         self._surveys_left -= 1
-        if self._tol and survey.doubt > self._tol / 2:
+        if self.task.max_calls and self._tol and survey.doubt > self._tol / 2:
             raise self.sampler.too_few_calls(
                 f" to tol={self._tol:g}: it is known only to {survey.doubt:.2g}"
             )
@@ -79,6 +79,9 @@ class Fitter:
             self.survey = replace(
                 survey, landmarks=np.union1d(survey.landmarks, self.weight.landmarks())
             )
+        self._blur = max(
+            survey.blur, 2 * EPSILON * (1 if self.task.metric.relative else survey.largest)
+        )
         if self.task.monotone:
             self.shape = replace(
                 self.shape, direction=find_direction(survey, self.task.metric.relative)
@@ -108,9 +111,13 @@ class Fitter:
         survey = self.survey
         if self.jumps_at_end and not open_ended:
             survey = replace(survey, breaks=survey.breaks[:-1])
-        problem = Problem(
-            survey, min(degree, _MAX_USEFUL_DEGREE), self.task.metric, self.shape, self.weight
+        # Without origins, only a line, which is rounded once, is sure never to step back.
+        most = (
+            1
+            if self.task.modes.arithmetic.is_hardware and self.task.monotone
+            else _MAX_USEFUL_DEGREE
         )
+        problem = Problem(survey, min(degree, most), self.task.metric, self.shape, self.weight)
         return self._exact_below(problem, self._tol or np.inf)
 
     def forbidden_jump(self) -> float:
@@ -163,7 +170,9 @@ class Fitter:
             rounding = _MAX_ROUNDINGS * form.roundoff * scale
             if fitted.max_error <= 2 * fitted.ideal_error + rounding + 4 * self.survey.noise:
                 break
-        if self.survey.doubt > max(fitted.max_error / 2, 1e4 * RESOLVED * scale):
+        if self.task.max_calls and self.survey.doubt > max(
+            fitted.max_error / 2, 1e4 * RESOLVED * scale
+        ):
             raise self.sampler.too_few_calls(
                 f" for this table: it is known only to {self.survey.doubt:.2g}"
             )
@@ -172,9 +181,8 @@ class Fitter:
     def fit(self, pieces: int, degree: int, form: Format, enough: float = 0.0) -> Fitted:
         """The best table of this size, or a quicker one whose pieces err by `enough` at most."""
         self.progress.stage = f"placing {pieces} pieces of degree {degree}"
-        useful = self._useful_degree(degree, form)
         try:
-            return self.fit_on(self._points(pieces, useful, form, enough), degree, form, pieces)
+            return self.fit_on(self._points(pieces, degree, form, enough), degree, form, pieces)
         except Conflict:
             # Pins crowd one piece, or lie in a tail. A point beside each one parts them.
             pinned = np.array([pin.x for pin in self.shape.pins])
@@ -184,16 +192,22 @@ class Fitter:
                 self.task.free_points and 0 < extra.size <= pieces - self.task.min_pieces(degree)
             ):
                 raise
-            points = np.union1d(self._points(pieces - extra.size, useful, form, enough), extra)
+            points = np.union1d(self._points(pieces - extra.size, degree, form, enough), extra)
             return self.fit_on(points, degree, form, pieces)
 
     def fit_on(self, points: Floats, degree: int, form: Format, max_pieces: int) -> Fitted:
         """The best table on these points. The unit may move them, and has `max_pieces` exactly."""
         task, shape = self.task, self.shape
-        problem = self.problem(
-            self._useful_degree(degree, form), open_ended=points[-2] == points[-1]
-        )
-        keep = self.survey.breaks if isinstance(task.partition, str) else points
+        problem = self.problem(degree, open_ended=points[-2] == points[-1])
+        zeros = [pin.x for pin in shape.pins if pin.zeros]
+        keep = np.append(self.survey.breaks, zeros) if isinstance(task.partition, str) else points
+        for zero in zeros if isinstance(task.partition, str) else ():
+            # A piece that ends just short of a zero would have its rounding magnified there.
+            i = np.abs(points - zero).argmin()
+            if 0 < i < points.size - 1 and abs(points[i] - zero) < 0.02 * (
+                points[i + 1] - points[i - 1]
+            ):
+                points = np.where(points == points[i], zero, points)
         if (
             shape.smooth >= 0 or shape.direction
         ):  # pieces must meet at the points as they are stored
@@ -233,15 +247,6 @@ class Fitter:
         ]
         return Curve(x, self.survey.truth(x), self.weight(x) if self.weight else None)
 
-    def _useful_degree(self, degree: int, form: Format) -> int:
-        """In 16-bit arithmetic only a line, which is rounded once, is sure never to step back."""
-        coarse = FORMATS[self.task.modes.arithmetic.step_dtype(form.name)].bits < 16
-        return (
-            min(degree, max(1, self.shape.smooth + 1))
-            if coarse and self.shape.direction
-            else degree
-        )
-
     def _points(self, pieces: int, degree: int, form: Format, enough: float) -> Floats:
         task = self.task
         if not isinstance(task.partition, str):
@@ -260,8 +265,8 @@ class Fitter:
 
     def _exact_below(self, problem: Problem, error: float) -> Problem:
         """The problem with f in place of its copy, if an error this small can tell them apart."""
-        survey, peak = problem.survey, problem.unweighted
-        if survey.function is survey.truth or error > 1000 * max(peak.noise, RESOLVED * peak.scale):
+        survey = problem.survey
+        if survey.function is survey.truth or error > 1000 * self._blur:
             return problem
         return replace(problem, survey=replace(survey, function=survey.truth))
 
@@ -270,8 +275,7 @@ class Fitter:
         survey = self.survey
         y = survey.truth(x)
         misses = np.abs(y - survey.function(x)) * self.task.metric.factors(y)
-        peak = self.problem(0).unweighted
-        missed = misses > max(0.01 * error, 100 * max(peak.noise, RESOLVED * peak.scale))
+        missed = misses > max(0.01 * error, 100 * self._blur)
         if self._surveys_left and missed.any():
             raise _Overlooked(x[missed])
         return y

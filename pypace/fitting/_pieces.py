@@ -53,7 +53,7 @@ def lowest(
 ) -> tuple[Floats, Floats]:
     """Where in each interval a smooth function of x (N, G) is least, and its value there."""
     rows, fractions = np.arange(low.size), chebyshev.chebpts2(65) / 2 + 0.5
-    for _ in range(3):
+    for _ in range(4):
         x = np.minimum(low[:, None] + (high - low)[:, None] * fractions, high[:, None])
         values = values_at(x)
         least = values.argmin(axis=1)

@@ -291,7 +291,7 @@ class Problem:
         metric = replace(self.metric, relative=False)  # the factors hold that part
         weights = nodes.factors**2 if metric.squares else nodes.factors
         x, y, weights = nodes.x.ravel(), nodes.y.ravel(), weights.ravel()
-        return fit_spline(points, x, y, weights, self.degree, shape, metric, rough)
+        return fit_spline(points, x, y, weights, self.degree, shape, metric, rough, firm=True)
 
     def _add_landmarks(self, x: Floats, effort: Effort) -> Floats:
         landmarks = self.survey.landmarks

@@ -12,7 +12,7 @@ from pypace._spec.subnormals import LEAST_DOUBLE
 from pypace.fitting._metrics import Metric
 from pypace.fitting._pieces import Pieces, chebyshev_in_powers, lowest
 from pypace.fitting._shape import Shape
-from pypace.fitting._types import EPSILON, Floats
+from pypace.fitting._types import EPSILON, Floats, Mask
 
 _ORIGIN_CHOICES = np.linspace(-0.2, 0.2, 16) * np.pi / 3  # of a half width, about the middle
 
@@ -78,11 +78,7 @@ def local_form(
     """Rounded coefficients and their origins, which are zero where that loses only `harmless`."""
     origins, needed = _choose_origins(pieces, form), np.zeros(pieces.low.size, dtype=bool)
     if shape.direction:
-        # Rounding turns a piece back most easily where it is flat, unless its origin is there.
-        slopes = pieces.slopes()
-        flattest, least = lowest(lambda x: shape.direction * slopes.at(x), pieces.low, pieces.high)
-        needed = least < 0.25 * np.abs(slopes.coeffs[:, 0])
-        origins[needed] = _arithmetic(form).nearest(flattest[needed])
+        origins, needed = _steadiest_origins(pieces, origins, shape.direction, _arithmetic(form))
     # A piece gives its constant term at its origin, which matters most for the smallest value.
     holds = shape.pins_held(pieces)
     for k in np.argsort([-abs(pin.y) for pin in shape.pins]):
@@ -95,6 +91,7 @@ def local_form(
         local[rows, -1] = form.nearest(pin.y)
     if shape.direction and local.shape[1] > 1:
         local[local[:, -2] * shape.direction < 0, -2] = 0
+        plain[(plain[:, -2] * shape.direction < 0) & (pieces.low * pieces.high <= 0), -2] = 0
 
     half = (pieces.high - pieces.low) / 2
     x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * plain.shape[1] + 1)
@@ -114,6 +111,30 @@ def local_form(
     if not use_plain.all():  # the origins are fetched anyway
         use_plain = is_tail | ~needed & (plain_loss <= local_loss)
     return np.where(use_plain[:, None], plain, local), np.where(use_plain, 0.0, origins)
+
+
+def _steadiest_origins(
+    pieces: Pieces, usual: Floats, direction: int, form: Format
+) -> tuple[Floats, Mask]:
+    """The origins at which Horner's roundings are least able to turn monotone pieces back.
+
+    Those roundings must be smaller than the rise from one input to the next. The mask says where
+    zero would be a worse origin.
+    """
+    slopes, half = pieces.slopes(), (pieces.high - pieces.low) / 2
+    flattest = lowest(lambda x: direction * slopes.at(x), pieces.low, pieces.high)[0]
+    spread = np.linspace(pieces.low, pieces.high, 9)
+    choices = form.nearest(np.vstack([0 * usual, usual, flattest, spread]))
+    x = np.linspace(pieces.low, pieces.high, 48, axis=1)
+    rises = np.abs(slopes.at(x)) / half[:, None]
+    risks = []
+    for origins in choices:
+        shifted = x - origins[:, None]
+        noise = horner(round_coeffs(pieces, origins, form), shifted, 1.0)[1]
+        risk = noise / (rises * np.maximum(np.abs(x), np.abs(shifted)) + 1e-300)
+        risks.append(np.fmax(risk, 0.7).max(axis=1))
+    best = 1 + np.argmin(risks[1:], axis=0)
+    return choices[best, np.arange(best.size)], risks[0] > np.min(risks, axis=0)
 
 
 def horner(coeffs: Floats, shifted: Floats, roundoff: float) -> tuple[Floats, Floats]:

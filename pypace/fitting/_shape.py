@@ -88,5 +88,5 @@ class Shape:
             worst[1:] = np.maximum(worst[1:], ends[:-1, 1] - ends[1:, 0])
             if self.seam:
                 worst[0] = max(worst[0], ends[-1, 1] - self.seam.gain * ends[0, 0])
-        rounding: Floats = 64 * EPSILON * np.abs(pieces.coeffs).sum(axis=1)
+        rounding: Floats = 16 * EPSILON * np.abs(pieces.coeffs).sum(axis=1)
         return np.maximum(worst - rounding, 0)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from pypace.fitting._types import EPSILON, Floats, Indices
+from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 
 
 def largest_by_group(values: Floats, group: Indices, groups: int) -> Floats:
@@ -69,6 +69,16 @@ class System:
     def residual(self, unknowns: Floats) -> Floats:
         return np.asarray(self.y - self.design @ unknowns)
 
+    def broken_unknown(self, unknowns: Floats) -> int | None:
+        """One of the unknowns in the constraint that is broken most, if any is to speak of."""
+        misses = np.append(
+            np.abs(self.equal.misses(unknowns, 1e-7)), self.above.misses(unknowns, 1e-7)
+        )
+        if misses.max(initial=0) <= 1e-3 * np.abs(self.residual(unknowns)).max():
+            return None
+        rows = scipy.sparse.vstack([self.equal.rows, self.above.rows], format="csr")
+        return int(rows[misses.argmax()].indices.min())
+
     def least_squares(self, weights: Floats, start: Floats) -> Floats:
         """The unknowns with the least sum of weighted squares.
 
@@ -103,14 +113,15 @@ class System:
                 unknowns = unknowns + divided(fixed @ shares, "T")
 
         free, active, needed = unknowns, np.zeros(0, np.intp), self.above.misses(unknowns)
-        for _ in range(32):
-            misses = np.pad(self.above.misses(unknowns, 1e-13), 1)
-            worst = np.flatnonzero(
-                (misses[1:-1] >= np.maximum(misses[:-2], misses[2:])) & (misses[1:-1] > 0)
-            )
-            if np.isin(worst, active).all():
+        for attempt in range(32):
+            misses = self.above.misses(unknowns)
+            peaks = _peaks(misses)
+            broken = peaks & (misses > 0)
+            if np.isin(np.flatnonzero(broken), active).all():
                 break
-            active = np.union1d(active, worst)
+            # Mending one row tends to break the next tight one, so take ever more of those too.
+            near = scipy.ndimage.maximum_filter1d(broken, 2 ** min(attempt, 10) + 1)
+            active = np.union1d(active, np.flatnonzero(near & peaks & (misses > -misses.max())))
             columns = divided(self.above.rows[active].T.toarray())
             lengths = np.linalg.norm(columns, axis=0)
             columns -= fixed @ (fixed.T @ columns)
@@ -147,7 +158,7 @@ class System:
         unit = np.abs(residual).max()
         if unit <= 100 * EPSILON * np.abs(self.y).max():
             return start
-        slack = -self.above.misses(start).clip(max=0) / unit
+        slack = -self.above.misses(start) / unit
         near = np.flatnonzero(slack < 1e3)
         cost = np.concatenate([np.zeros(start.size), np.full(pieces, 0.01 / pieces), [1]])
         equal = scipy.sparse.hstack(
@@ -157,10 +168,7 @@ class System:
         chosen = np.zeros((2, residual.size), dtype=bool)  # rows bounded from above, and from below
         chosen[:, :: max(1, residual.size // (2 * pieces * self.terms))] = True
         for _ in range(8):
-            signed = np.pad([latest, -latest], ((0, 0), (1, 1)))
-            chosen |= (signed[:, 1:-1] >= np.maximum(signed[:, :-2], signed[:, 2:])) & (
-                signed[:, 1:-1] > 0
-            )
+            chosen |= [_peaks(latest) & (latest > 0), _peaks(-latest) & (latest < 0)]
             side, row = np.nonzero(chosen)
             signs = 1.0 - 2 * side
             result = scipy.optimize.linprog(
@@ -190,6 +198,12 @@ class System:
             if np.abs(self.residual(best)).max() < 1.002 * unit * result.x[-1]:
                 break
         return best
+
+
+def _peaks(values: Floats) -> Mask:
+    """Which values are no less than their neighbours."""
+    padded = np.pad(values, 1, constant_values=-np.inf)
+    return values >= np.maximum(padded[:-2], padded[2:])
 
 
 def _shortest(columns: Floats, sides: Floats) -> Floats | None:

@@ -4,6 +4,7 @@ Smoothness is built into the basis. The rest of the shape becomes linear equalit
 inequalities.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,13 @@ def fit_spline(
     shape: Shape,
     metric: Metric,
     rough: bool = False,
+    firm: bool = False,
 ) -> Pieces:
     """The pieces between `points` with the least sum of w e^2, or the least largest w |e|.
 
     x is sorted. A `rough` fit is quicker, and only serves to compare partitions. A full one raises
-    `Conflict` if no pieces have the shape.
+    `Conflict` if no pieces have the shape. A `firm` monotone fit gives up a little of its error to
+    keep every slope away from zero, where rounding could turn it.
     """
     edges = np.unique(points) if shape.smooth >= 0 else points
     low, high, terms = edges[:-1], edges[1:], degree + 1
@@ -50,18 +53,44 @@ def fit_spline(
     heaviest[heaviest == 0] = heaviest[heaviest > 0].min()
     basis = _basis(edges, degree, shape.smooth, heaviest)
     damping = scipy.sparse.diags((_DAMPING * heaviest[:, None] * np.arange(terms)).ravel()) @ basis
-    equal, above = (
-        Constraints.normalised(rows @ basis, sides)
-        for rows, sides in (_equalities(edges, terms, shape), _inequalities(edges, terms, shape))
-    )
+    rows, sides = _equalities(edges, terms, shape)
+    equal = Constraints.normalised(rows @ basis, sides)
+
+    def inequalities(rises: Floats) -> Constraints:
+        rows, sides = _inequalities(edges, terms, shape, rises)
+        return Constraints.normalised(rows @ basis, sides)
+
     design = piece_rows(values * factors[:, None], piece, low.size) @ basis
-    system = System(design, y * factors, piece, damping.T @ damping, terms, equal, above)
+    system = System(
+        design,
+        y * factors,
+        piece,
+        damping.T @ damping,
+        terms,
+        equal,
+        inequalities(np.zeros(low.size)),
+    )
 
     unknowns = system.least_squares(np.ones(x.size), np.zeros(basis.shape[1]))
-    missed = np.append(equal.misses(unknowns, 1e-7), above.misses(unknowns, 1e-7).clip(0))
-    if not rough and np.abs(missed).max(initial=0) > 1e-3 * np.abs(system.residual(unknowns)).max():
+    if firm and shape.direction and not rough:
+        rises = (
+            np.minimum(
+                np.abs(basis @ unknowns)[1::terms] / 2,
+                0.2 * np.abs(system.residual(unknowns)).max() / heaviest,
+            )
+            if degree
+            else 0 * low
+        )
+        firmer = replace(system, above=inequalities(rises * ~shape.is_tail(low.size)))
+        trial = firmer.least_squares(np.ones(x.size), unknowns)
+        if firmer.broken_unknown(trial) is None:
+            system, unknowns = firmer, trial
+    can_conflict = equal.sides.size or np.isfinite(shape.bounds).any()
+    if can_conflict and not rough and (broken := system.broken_unknown(unknowns)) is not None:
+        i = min(broken // (degree - shape.smooth), low.size - 1)
         raise Conflict(
-            f"the constraints cannot hold together on {low.size} pieces of degree {degree}"
+            f"the constraints cannot hold together between x = {low[i]:.6g} and {high[i]:.6g}; "
+            "allow more pieces or a higher degree"
         )
     if not metric.squares:
         unknowns = system.lawson(unknowns, _LAWSON_ROUNDS[not rough])
@@ -72,7 +101,7 @@ def fit_spline(
     errors = largest_by_group(residual, piece, low.size)
     if metric.squares:
         errors *= np.sqrt(
-            np.bincount(piece, np.nan_to_num(residual / errors[piece]) ** 2, low.size)
+            np.bincount(piece, (residual / np.where(errors, errors, 1)[piece]) ** 2, low.size)
         )
     if edges.size == points.size:
         return Pieces(low, high, (basis @ unknowns).reshape(-1, terms), errors)
@@ -150,10 +179,11 @@ def _equalities(edges: Floats, terms: int, shape: Shape) -> tuple[Any, Floats]:
     return _stacked(found, (last + 1) * terms)
 
 
-def _inequalities(edges: Floats, terms: int, shape: Shape) -> tuple[Any, Floats]:
+def _inequalities(edges: Floats, terms: int, shape: Shape, rises: Floats) -> tuple[Any, Floats]:
     """Rows over the Chebyshev coefficients, and the least that each may give.
 
-    A polynomial lies within its Bernstein coefficients, and rises if they do.
+    A polynomial lies within its Bernstein coefficients, and rises if they do. Each piece must
+    rise at a rate that adds up to its entry in `rises`, but for the slopes at smooth joints.
     """
     pieces, found = edges.size - 1, []
     if shape.has_inequalities:
@@ -171,12 +201,15 @@ def _inequalities(edges: Floats, terms: int, shape: Shape) -> tuple[Any, Floats]
             if np.isfinite(bound):
                 found.append((sign * rows, np.full(rows.shape[0], sign * bound)))
         if shape.direction:
-            steps = rows[1:] - rows[:-1]
-            if shape.smooth >= 0:
-                steps = steps[np.arange(1, rows.shape[0]) % size > 0]
-            elif shape.seam:
-                steps = scipy.sparse.vstack([steps, shape.seam.gain * rows[0] - rows[-1]])
-            found.append((shape.direction * steps, np.zeros(steps.shape[0])))
+            steps, place = rows[1:] - rows[:-1], np.arange(1, rows.shape[0]) % size
+            inner = (max(shape.smooth, 0) < place) & (place < size - max(shape.smooth, 0))
+            least = inner * rises.repeat(size)[1:] / size
+            kept = (place > 0) | (shape.smooth < 0)  # the others are the jumps between pieces
+            found.append((shape.direction * steps[kept], least[kept]))
+            if shape.seam and shape.smooth < 0:
+                found.append(
+                    (shape.direction * (shape.seam.gain * rows[0] - rows[-1]), np.zeros(1))
+                )
     return _stacked(found, pieces * terms)
 
 

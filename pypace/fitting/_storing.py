@@ -68,7 +68,7 @@ def store_in_shape(
     definition = _hit_pins(store(pieces), pieces, shape)
     if not shape.has_inequalities:
         return definition
-    anchors = pieces.at(((pieces.low + pieces.high) / 2)[:, None])[:, 0]
+    anchors = pieces.end_values().mean(axis=1)
     anchors[shape.pins_held(pieces).argmax(axis=0)] = [pin.y for pin in shape.pins]
     anchors = anchors.clip(*shape.bounds)
     if shape.direction:
@@ -130,11 +130,15 @@ def shape_faults(definition: Definition, shape: Shape, low: float, high: float) 
         slopes = shape.direction * (coeffs * np.arange(coeffs.shape[1])[::-1])[:, :-1]
 
         def room(x: Floats) -> Floats:
-            value, rounding = horner(coeffs, x - origins, 3 * step.roundoff)
-            least = np.minimum(value - shape.bounds[0], shape.bounds[1] - value) - rounding
+            least = np.full(x.shape, np.inf)
+            for sign, bound in zip((1, -1), shape.bounds, strict=True):
+                if np.isfinite(bound):
+                    gap = sign * np.column_stack([coeffs[:, :-1], coeffs[:, -1] - bound])
+                    value, rounding = horner(gap, x - origins, 3 * step.roundoff)
+                    least = np.minimum(least, value - rounding + EPSILON / 8 * abs(bound))
             if slopes.any():
                 value, rounding = horner(slopes, x - origins, 8 * EPSILON)
-                least = np.minimum(least, (value + rounding) * np.diff(points)[:, None])
+                least = np.minimum(least, (value + rounding + 64 * EPSILON * np.abs(value).max(axis=1, keepdims=True)) * np.diff(points)[:, None])
             return np.asarray(least)
 
         faults = np.fmax(faults, -lowest(room, points[:-1], points[1:])[1])
@@ -175,6 +179,7 @@ def _hit_pins(definition: Definition, pieces: Pieces, shape: Shape) -> Definitio
                     shifted[mine], (misses / scales)[mine], count - 1, full=True
                 )[0]
                 coeffs[i, -count:] += change[::-1] * (rng.uniform(0.5, 1.2) if attempt else 1)
+        coeffs[piece[shifted == 0], -1] = y[shifted == 0]
         coeffs = form.nearest(coeffs)
         definition = replace(definition, coeffs=coeffs.astype(holder(form.name)))
     where = inputs[np.argmax(misses != 0)]

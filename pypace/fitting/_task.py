@@ -98,6 +98,10 @@ def describe_task(
     if modes.arithmetic.is_hardware:
         if outside not in (None, "extend"):
             raise ValueError(f"outside is {outside!r}, but the hardware unit always extends")
+        if monotone and shape.smooth > 0:
+            raise ValueError(
+                "the hardware unit keeps only lines monotone, and they cannot be smooth"
+            )
         modes = modes._replace(outside="extend")
     if outside == "periodic":
         if monotone:
@@ -189,6 +193,9 @@ def _on_whole_line(task: Task, name: str, default_metric: bool) -> Task:
             f"a relative error needs a domain here, because {name} reaches or tends to zero"
         )
     reach = _TAILS_WEIGHTED_TO if weighted else TAILS_EXACT_BEYOND
+    reach = max(
+        reach, 2 * float(np.abs(np.nan_to_num(task.exact_at, posinf=0, neginf=0)).max(initial=0))
+    )
     if named.tails is None:  # the unit has no reduction for exp, and softmax needs only x <= 0
         shape = replace(task.shape, tails=(Tail(0, 0), None), bounds=named.bounds)
         weight = task.weight or (lambda x: softmax_weight(x) ** (1 + task.metric.squares))

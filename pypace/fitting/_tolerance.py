@@ -60,7 +60,10 @@ def _meet(
     fitter: Fitter, tol: float, cap: int | None, degree: int | None, forms: list[Format]
 ) -> Fitted:
     search = _Search(fitter, tol, cap, fewest=degree is not None)
-    if tol < fitter.survey.noise or tol < fitter.forbidden_jump() / 2:
+    if (
+        tol < max(fitter.survey.noise, 1.2 * fitter.survey.doubt)
+        or tol < fitter.forbidden_jump() / 2
+    ):
         attempt = fitter.fit(
             min(cap or 64, 64),
             max(3, fitter.task.min_degree) if degree is None else degree,

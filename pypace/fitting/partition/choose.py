@@ -41,8 +41,14 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
         candidates.append(points)
     candidates.append(_best_points(problem, pieces, roundoff, enough, coupled=True))
     if shape.smooth >= 0:
-        candidates = [_spaced(problem, move_knots(problem, np.unique(_spaced(problem, points)), enough)) for points in candidates]
-    errors = [problem.metric.total(problem.solve_shaped(points, rough=True).errors) for points in candidates]
+        candidates = [
+            _spaced(problem, move_knots(problem, np.unique(_spaced(problem, points)), enough))
+            for points in candidates
+        ]
+    errors = [
+        problem.metric.total(problem.solve_shaped(points, rough=True).errors)
+        for points in candidates
+    ]
     return np.unique(candidates[np.argmin(errors)])
 
 
@@ -53,7 +59,9 @@ def _spaced(problem: Problem, points: Floats) -> Floats:
         return points
     nearest = breaks[np.searchsorted(breaks[:-1] / 2 + breaks[1:] / 2, points)]
     steps = (points - nearest) / step
-    spaced = np.where(np.abs(steps) < 8, nearest + step * np.sign(steps) * np.ceil(np.abs(steps)), points)
+    spaced = np.where(
+        np.abs(steps) < 8, nearest + step * np.sign(steps) * np.ceil(np.abs(steps)), points
+    )
     return np.hstack([points[0], np.sort(spaced[1:-1]).clip(*problem.survey.ends), points[-1]])
 
 

@@ -35,7 +35,12 @@ def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
         next_jumps = _jumps(spline, order + 1, room)
         while share >= _LEAST_SHARE:
             # A point at which nothing jumps would go far for no gain, so such moves are damped.
-            shifts = share * wanted * next_jumps / (next_jumps**2 + (share * wanted / (2 * _REACH)) ** 2 + 1e-300)
+            shifts = (
+                share
+                * wanted
+                * next_jumps
+                / (next_jumps**2 + (share * wanted / (2 * _REACH)) ** 2 + 1e-300)
+            )
             moved = points + np.pad(shifts * room, 1)
             trial = problem.solve_shaped(moved, rough=True)
             if problem.metric.total(trial.errors) < error:
@@ -51,4 +56,6 @@ def _jumps(pieces: Pieces, order: int, unit: Floats) -> Floats:
     """The jumps of this derivative at the inner points, with x measured in each one's `unit`."""
     starts, ends = chebyshev.chebval([-1, 1], chebyshev.chebder(pieces.coeffs.T, order)).T
     halves = (pieces.high - pieces.low) / 2
-    return np.asarray(starts[1:] * (unit / halves[1:]) ** order - ends[:-1] * (unit / halves[:-1]) ** order)
+    return np.asarray(
+        starts[1:] * (unit / halves[1:]) ** order - ends[:-1] * (unit / halves[:-1]) ** order
+    )

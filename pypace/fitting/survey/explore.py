@@ -42,7 +42,8 @@ class Survey:
     breaks: Floats  # sorted jumps and kinks, each as the first x of its right side
     largest: float  # of |f|
     noise: float  # roughness that splitting did not remove; relative if the error is
-    doubt: float  # with limited calls, how far `truth` may be from f; relative if the error is
+    blur: float  # how far `function` may be from `truth`, likewise
+    doubt: float  # how far `truth` may be from f, with limited calls or near a limit, likewise
 
     @property
     def ends(self) -> Floats:
@@ -57,7 +58,9 @@ def scan_points(low: float, high: float, count: int, per_octave: int = _SCAN_PER
         near = near if near > 0 else min(far, 1) * 2.0**-16
         if 0 < near < far:
             octaves = math.log2(far) - math.log2(near)
-            parts.append(sign * np.geomspace(near, far, min(int(octaves * per_octave), 4 * count) + 1))
+            parts.append(
+                sign * np.geomspace(near, far, min(int(octaves * per_octave), 4 * count) + 1)
+            )
     return np.sort(np.concatenate(parts), kind="stable").clip(low, high)
 
 
@@ -68,19 +71,29 @@ class Explorer:
     known to within `enough`.
     """
 
-    def __init__(self, sampler: Sampler, relative: bool, zeros: list[Pin], enough: float, known: bool) -> None:
+    def __init__(
+        self, sampler: Sampler, relative: bool, zeros: list[Pin], enough: float, known: bool
+    ) -> None:
         self._sampler, self._relative, self._zeros, self._enough = sampler, relative, zeros, enough
         self._thrifty, self._known = sampler.max_calls is not None, known
         self._low, self._high = low, high = sampler.low, sampler.high
-        self._crowded, self._scale = 0, 0.0
+        self._crowded, self._scale, self._blur = 0, 0.0, 0.0
         if self._thrifty:
-            edges = np.linspace(low, high, 1 + 2 ** int(math.log2(min(sampler.calls_left // 512 + 1, 256))))
+            edges = np.linspace(
+                low, high, 1 + 2 ** int(math.log2(min(sampler.calls_left // 512 + 1, 256)))
+            )
         else:  # a wide domain gets more panels around zero, where features tend to be
             powers = 2.0 ** np.arange(-2, min(64, math.log2((high - low) / _FIRST_PANELS or 1)))
             extra = np.concatenate([powers, -powers, [0.0]])
-            edges = np.union1d(np.linspace(low, high, _FIRST_PANELS + 1), extra[(low < extra) & (extra < high)])
+            edges = np.union1d(
+                np.linspace(low, high, _FIRST_PANELS + 1), extra[(low < extra) & (extra < high)]
+            )
             self._scale = 0.0 if relative else float(np.median(np.abs(self._f(edges))))
-        self._edges, self._panels, self._rough = [edges], self._interpolate(edges[:0], edges[:0]), edges[:0] > 0
+        self._edges, self._panels, self._rough = (
+            [edges],
+            self._interpolate(edges[:0], edges[:0]),
+            edges[:0] > 0,
+        )
         self._refine(edges[:-1], edges[1:])
 
         self._x = self._y = np.zeros(0)
@@ -109,14 +122,35 @@ class Explorer:
         if self._relative:
             refuse_zero(copy, landmarks)
 
-        units = 1 / panels.least.clip(1e-300) if self._relative and self._thrifty else 1 if self._relative else panels.size
+        units = (
+            1 / panels.least.clip(1e-300)
+            if self._relative and self._thrifty
+            else 1
+            if self._relative
+            else panels.size
+        )
         residuals = panels.residual * units * (panels.floats > FINEST_FLOATS)
         noise = 0.0 if self._thrifty else float(residuals[self._rough].max(initial=0))
         doubt = self._thrifty * _ERROR_PER_RESIDUAL * float(residuals.max(initial=0))
         function = self._with_zeros(copy)
+        if self._sampler.doubt:
+            doubt += self._sampler.doubt / (
+                np.abs(copy(edges[[0, -1]])).min() if self._relative else 1
+            )
         largest = float(np.abs(function(landmarks)).max() if self._zeros else panels.size.max())
         truth = function if self._thrifty else self._inside(self._sampler)
-        return Survey(self._low, self._high, function, truth, landmarks, breaks, largest * (largest > LEAST_DOUBLE), noise, doubt)
+        return Survey(
+            self._low,
+            self._high,
+            function,
+            truth,
+            landmarks,
+            breaks,
+            largest * (largest > LEAST_DOUBLE),
+            noise,
+            max(noise, self._blur),
+            doubt,
+        )
 
     def _inside(self, f: Function) -> Function:
         """f, with any x that rounding has pushed out of the domain pulled back."""
@@ -133,7 +167,9 @@ class Explorer:
             return self._sampler(x)
         for pin in self._zeros:  # the quotient has no value at a zero, so take it from just beside
             step = max(4 * np.spacing(abs(pin.x)), 1e-40 * (self._high - self._low))
-            x = np.where(np.abs(x - pin.x) < step, pin.x + (step if pin.x < self._high else -step), x)
+            x = np.where(
+                np.abs(x - pin.x) < step, pin.x + (step if pin.x < self._high else -step), x
+            )
         values, product = self._zero_parts(x)
         return (self._sampler(x) - values) / product
 
@@ -152,14 +188,19 @@ class Explorer:
         panels = interpolate(self._f, low, high, start, stop, self._scale)
         if self._relative and not panels.least.all():
             at = panels.least.argmin()
-            refuse_zero(self._f, start[at] + (stop[at] - start[at]) * np.sin(np.linspace(0, np.pi / 2, TERMS)) ** 2)
+            refuse_zero(
+                self._f,
+                start[at] + (stop[at] - start[at]) * np.sin(np.linspace(0, np.pi / 2, TERMS)) ** 2,
+            )
         return panels
 
     def _roughness(self, panels: Panels) -> Floats:
         """How badly each panel needs splitting, or 0 once there is no more to learn from that."""
         roughness = np.where(panels.residual > panels.rounding, panels.residual, 0)
         if self._thrifty:
-            roughness = roughness / panels.least.clip(1e-300) if self._relative else roughness * panels.size
+            roughness = (
+                roughness / panels.least.clip(1e-300) if self._relative else roughness * panels.size
+            )
             roughness[roughness * _ERROR_PER_RESIDUAL <= self._enough] = 0
         if self._relative:  # close in on a zero that f only touches
             steep = panels.least < (1e-4 if self._thrifty else 1 / 16)
@@ -170,12 +211,19 @@ class Explorer:
         """Add these panels, split as far as they need and the budgets allow."""
         waiting = self._interpolate(low, high)
         roughness = self._roughness(waiting)
-        done, rough = [self._panels, waiting.take(roughness == 0)], [self._rough, np.zeros(np.sum(roughness == 0), dtype=bool)]
+        done, rough = (
+            [self._panels, waiting.take(roughness == 0)],
+            [self._rough, np.zeros(np.sum(roughness == 0), dtype=bool)],
+        )
         waiting, roughness = waiting.take(roughness > 0), roughness[roughness > 0]
-        while roughness.size and self._crowded < _MAX_CROWDED and sum(map(len, rough)) < _MAX_PANELS:
+        while (
+            roughness.size and self._crowded < _MAX_CROWDED and sum(map(len, rough)) < _MAX_PANELS
+        ):
             order, count = np.argsort(-roughness), _SPLITS_PER_ROUND
             if self._thrifty:
-                count = min(self._sampler.calls_left // (2 * TERMS), np.sum(roughness > roughness.max() / 8))
+                count = min(
+                    self._sampler.calls_left // (2 * TERMS), np.sum(roughness > roughness.max() / 8)
+                )
                 if not count:
                     break
             parents, others = waiting.take(order[:count]), order[count:]
@@ -183,30 +231,45 @@ class Explorer:
             self._edges.append(edges[:, 1:-1].ravel())
             children = self._interpolate(edges[:, :-1].ravel(), edges[:, 1:].ravel())
             new = self._roughness(children).reshape(len(edges), -1)
-            noisy = self._is_noise(parents, roughness[order[:count]], new, geometric).repeat(new.shape[1])
+            noisy = self._is_noise(parents, roughness[order[:count]], new, geometric).repeat(
+                new.shape[1]
+            )
             unresolved = np.count_nonzero(new, axis=1)
             self._crowded += int(unresolved[(unresolved >= 6) & ~noisy[:: new.shape[1]]].sum())
             going = (new.ravel() > 0) & ~noisy
-            sliver = children.straight & (children.half < _SLIVER * (self._high - self._low)) & ~noisy
-            kept = ~going & (~sliver | self._thrifty | self._relative) & (children.low < children.high)
+            sliver = (
+                children.straight & (children.half < _SLIVER * (self._high - self._low)) & ~noisy
+            )
+            kept = (
+                ~going & (~sliver | self._thrifty | self._relative) & (children.low < children.high)
+            )
             done.append(children.take(kept))
             rough.append(noisy[kept])
             waiting = join([waiting.take(others), children.take(going)])
             roughness = np.append(roughness[others], new.ravel()[going])
         panels = join([*done, waiting])
         order = np.argsort(panels.low)
-        self._panels, self._rough = panels.take(order), np.concatenate([*rough, roughness > 0])[order]
+        self._panels, self._rough = (
+            panels.take(order),
+            np.concatenate([*rough, roughness > 0])[order],
+        )
 
-    def _is_noise(self, parents: Panels, roughness: Floats, by_child: Floats, geometric: Mask) -> Mask:
+    def _is_noise(
+        self, parents: Panels, roughness: Floats, by_child: Floats, geometric: Mask
+    ) -> Mask:
         """Which panels have a faint roughness that is all over them, and no less in their parts."""
         if self._thrifty:
             return np.zeros(roughness.size, dtype=bool)
-        noisy: Mask = (roughness < _FAINT) & ~geometric & (np.sort(by_child, axis=1)[:, 2] > roughness / 16)
+        noisy: Mask = (
+            (roughness < _FAINT) & ~geometric & (np.sort(by_child, axis=1)[:, 2] > roughness / 16)
+        )
         if noisy.any():  # many small kinks look the same, but between two of them f is smooth
             width = (parents.high - parents.low)[noisy, None]
             starts = parents.low[noisy, None] + width * [0.23, 0.51, 0.82]
             parts = self._interpolate(starts.ravel(), (starts + width / 256).ravel())
-            smooth = (self._roughness(parts) == 0) & (np.abs(parts.coeffs[:, 1]) > 1e3 * parts.rounding)
+            smooth = (self._roughness(parts) == 0) & (
+                np.abs(parts.coeffs[:, 1]) > 1e3 * parts.rounding
+            )
             noisy[noisy] = ~smooth.reshape(-1, 3).any(axis=1)
         return noisy
 
@@ -218,8 +281,12 @@ class Explorer:
         steep = (far > 4 * near) & ((low >= 0) | (high <= 0))
         if self._thrifty:
             steep &= (near > 0) & (far > 64 * near) | (far < (self._high - self._low) / 7)
-        near = np.where(near > 0, near, np.maximum(far * 2.0 ** (-4 if self._thrifty else -64), LEAST_DOUBLE))
-        geometric = np.exp(np.log(near)[:, None] + (np.log(far) - np.log(near))[:, None] * fractions)
+        near = np.where(
+            near > 0, near, np.maximum(far * 2.0 ** (-4 if self._thrifty else -64), LEAST_DOUBLE)
+        )
+        geometric = np.exp(
+            np.log(near)[:, None] + (np.log(far) - np.log(near))[:, None] * fractions
+        )
         edges[steep] = np.where((high > 0)[:, None], geometric, -geometric[:, ::-1])[steep]
         edges[:, 0], edges[:, -1] = low, high
         return np.clip(edges, low[:, None], high[:, None]), steep
@@ -228,14 +295,25 @@ class Explorer:
         """The panels as one function, once they have been split wherever it missed a check."""
         for checks_left in reversed(range(_MAX_CHECKS)):
             panels = self._panels
-            trusted = (panels.floats > FINEST_FLOATS) if self._thrifty else (panels.floats > 2**26) & (panels.residual < _FAINT)
+            trusted = (
+                (panels.floats > FINEST_FLOATS)
+                if self._thrifty
+                else (panels.floats > 2**26) & (panels.residual < _FAINT)
+            )
             copy = stand_in(self._f, panels.take(trusted))
             misses = np.abs(copy(self._x) - self._y)
             allowed = 2 * _ERROR_PER_RESIDUAL * (panels.residual + panels.rounding) * panels.size
             suspects = np.flatnonzero(misses > allowed.min())
             owners = np.searchsorted(panels.low, self._x[suspects], side="right") - 1
-            missed = misses[suspects] > np.maximum(allowed, self._enough * (panels.size * panels.least if self._relative else 1))[owners]
+            missed = (
+                misses[suspects]
+                > np.maximum(
+                    allowed, self._enough * (panels.size * panels.least if self._relative else 1)
+                )[owners]
+            )
             if not missed.any():
+                units = np.abs(self._y).clip(LEAST_NORMAL) if self._relative else 1
+                self._blur = float(np.max(misses / units, initial=0))
                 break
             # Cut each such panel around its worst miss.
             order = np.argsort(-misses[suspects[missed]])

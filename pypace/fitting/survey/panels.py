@@ -50,7 +50,9 @@ def join(parts: list[Panels]) -> Panels:
     return Panels(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def interpolate(f: Function, low: Floats, high: Floats, start: Floats, stop: Floats, scale: float) -> Panels:
+def interpolate(
+    f: Function, low: Floats, high: Floats, start: Floats, stop: Floats, scale: float
+) -> Panels:
     """The panels [low, high], with nodes on [start, stop]. No size is less than `scale`."""
     middle, half = start + (stop - start) / 2, (stop - start) / 2
     x = (middle[:, None] + half[:, None] * _NODES).clip(start[:, None], stop[:, None])
@@ -61,16 +63,22 @@ def interpolate(f: Function, low: Floats, high: Floats, start: Floats, stop: Flo
     base = y[:, TERMS // 2, None]  # taken out first, to keep the last bits
     coeffs = (y / size[:, None] - base / size[:, None]) @ _TO_COEFFS
     # Undo the rounding of the nodes, to first order.
-    misplaced = np.nan_to_num((x - middle[:, None]) / half[:, None] - _NODES) * (floats > 2**20)[:, None]
+    misplaced = (
+        np.nan_to_num((x - middle[:, None]) / half[:, None] - _NODES) * (floats > 2**20)[:, None]
+    )
     coeffs -= (coeffs @ _TO_SLOPES * misplaced) @ _TO_COEFFS
     coeffs[:, :1] += base / size[:, None]
     least = np.maximum(y.min(axis=1), -y.max(axis=1)).clip(0) / size
-    return Panels(low, high, middle, half, coeffs, size, least, np.abs(coeffs[:, -3:]).max(axis=1), floats)
+    return Panels(
+        low, high, middle, half, coeffs, size, least, np.abs(coeffs[:, -3:]).max(axis=1), floats
+    )
 
 
 def end_values(panels: Panels, order: int) -> Floats:
     """Each polynomial's derivative of this order at its panel's two ends, as (2, N)."""
-    t = to_unit_interval(np.array(panels[:2]), panels.middle - panels.half, panels.middle + panels.half)
+    t = to_unit_interval(
+        np.array(panels[:2]), panels.middle - panels.half, panels.middle + panels.half
+    )
     values = chebyshev.chebval(t, chebyshev.chebder(panels.coeffs.T, order), tensor=False)
     return np.asarray(values * panels.size / panels.half**order)
 

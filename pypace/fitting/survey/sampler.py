@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pypace.fitting.survey.limits import Patch, find_patch
 from pypace.fitting._progress import Progress
 from pypace.fitting._types import Floats
+from pypace.fitting.survey.limits import Patch, find_patch
 
 _Caller = Callable[[Callable[..., Any], Floats], Any]
 
@@ -67,20 +67,26 @@ class Sampler:
     def __call__(self, x: Floats) -> Floats:
         """The values, in x's shape. Raises ValueError unless they are all finite."""
         flat = np.ravel(x)
-        y, shares = np.zeros(flat.shape), [patch.share(flat) for patch in self._patches]
-        needed = np.max(shares, axis=0) < 1 if shares else slice(None)
+        y, covered = np.zeros(flat.shape), [patch.covers(flat) for patch in self._patches]
+        needed = ~np.any(covered, axis=0) if covered else slice(None)
         try:
             y[needed] = self._unchecked(flat[needed])
         except _Undefined as undefined:
             point, error = undefined.args
             raise ValueError(f"{self._name} is undefined at x = {point!r}: {error}") from error
-        for patch, share in zip(self._patches, shares, strict=True):
-            near = share > 0
-            y[near] += share[near] * (patch.polynomial(np.abs(flat[near] - patch.end)) - y[near])
+        for patch in self._patches:
+            patch.apply(flat, y)
         if not np.isfinite(y).all():
             at = np.argmin(np.isfinite(y))
-            raise ValueError(f"{self._name} is {y[at]} at x = {flat[at]}; it must be finite on the domain")
+            raise ValueError(
+                f"{self._name} is {y[at]} at x = {flat[at]}; it must be finite on the domain"
+            )
         return y.reshape(np.shape(x))
+
+    @property
+    def doubt(self) -> float:
+        """How far the values near a limit may be from the true function's."""
+        return max((patch.doubt for patch in self._patches), default=0.0)
 
     def take_limits(self) -> None:
         """Where the function is NaN or undefined at an end of the domain, use its limit there."""
@@ -96,7 +102,7 @@ class Sampler:
                 self(np.array([end + (other - end) * 0.0137]))  # names a NaN that is not isolated
                 if (patch := find_patch(quietly, end, other)) is None:
                     raise ValueError(
-                        f"{self._name} is nan at x = {end} and has no finite limit there, as at a pole"
+                        f"{self._name} is nan at x = {end}, and has a pole or no limit there"
                     )
                 self._patches.append(patch)
 
@@ -120,7 +126,8 @@ class Sampler:
         if not np.allclose(first, second, rtol=1e-6, atol=0):
             at = np.argmax(np.abs(first - second))
             raise ValueError(
-                f"{self._name} is not repeatable: at x = {probe[at]} it gave {first[at]}, then {second[at]}"
+                f"{self._name} is not repeatable: at x = {probe[at]} it gave {first[at]}, "
+                f"then {second[at]}"
             )
         if not np.allclose(first[:4], part, rtol=0, atol=1e-3 * np.abs(first).max()):
             at = np.argmax(np.abs(first[:4] - part))
@@ -154,7 +161,9 @@ class Sampler:
         name = self._name
         y = np.asarray(result.filled(np.nan) if np.ma.isMaskedArray(result) else result)
         if y.size != x.size:
-            raise ValueError(f"{name} must give one number for each x, but gave {y.size} for {x.size}")
+            raise ValueError(
+                f"{name} must give one number for each x, but gave {y.size} for {x.size}"
+            )
         if y.dtype.kind in "SU" or (y.dtype == object and y.flat[0] is None):
             raise TypeError(
                 f"{name} must give numbers, but at x = {x[0]} it gave {y.ravel().tolist()[0]!r}"

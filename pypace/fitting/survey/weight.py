@@ -1,15 +1,13 @@
 """The user's weight, sampled once on a mesh that closes in on its spikes and steps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-
 from functools import cached_property
 
 import numpy as np
 
+from pypace.fitting._types import Floats, Indices
 from pypace.fitting.survey.explore import scan_points
 from pypace.fitting.survey.sampler import Sampler
-from pypace.fitting._types import Floats, Indices
 
 _SCAN = 1 << 15
 _ROUNDS = 4
@@ -93,7 +91,9 @@ def sample_weight(weight: Sampler) -> Weight:
         raise ValueError(f"weight is zero everywhere on ({weight.low}, {weight.high})")
     for _ in range(_ROUNDS):
         doubts = np.abs(np.diff(values / values.max(), 2)) * (x[2:] - x[:-2])
-        worst = np.argpartition(-doubts, min(_SPLITS_PER_ROUND, doubts.size) - 1)[:_SPLITS_PER_ROUND]
+        worst = np.argpartition(-doubts, min(_SPLITS_PER_ROUND, doubts.size) - 1)[
+            :_SPLITS_PER_ROUND
+        ]
         worst = worst[doubts[worst] > 1e-9 * (np.diff(x) @ values[1:]) / values.max()]
         if not worst.size:
             break
