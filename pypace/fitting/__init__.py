@@ -5,6 +5,7 @@
 1. _task.py turns the arguments into a `Task`, with a `Metric` (_metrics.py) and a `Shape`
    (_shape.py). _named.py knows the named functions.
 2. survey/ samples f and the weight, finds f's features, and builds a quick copy of f.
+   _column.py keeps the result for each column of f.
 3. partition/ places the points. It asks a `Problem` (_problem.py) what each piece would cost.
 4. The `Problem` solves for the polynomials: each alone (_remez.py) or, where the shape ties them
    together, all at once (_spline.py and _solver.py).

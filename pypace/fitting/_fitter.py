@@ -1,6 +1,8 @@
 """One function, surveyed once, and tables for it at any number of pieces, degree and dtype."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,32 +10,28 @@ import numpy as np
 from pypace._io.plot import Curve, plot_inputs
 from pypace._spec.definition import Definition
 from pypace._spec.floats import FORMATS, Format
-from pypace.fitting._constraints import find_direction, find_pins
-from pypace.fitting._measure import Gauge, Measurement
+from pypace.fitting._column import Column, Overlooked
 from pypace.fitting._pieces import Pieces
 from pypace.fitting._problem import FINAL, SEARCH, Problem
 from pypace.fitting._progress import Progress
 from pypace.fitting._rounding import round_points
 from pypace.fitting._shape import Conflict
-from pypace.fitting._storing import input_formats, wide_definition
+from pypace.fitting._storing import stacked, wide_definitions
 from pypace.fitting._task import Task
-from pypace.fitting._types import EPSILON, Floats
+from pypace.fitting._types import Floats
 from pypace.fitting.hardware import unit_definition
 from pypace.fitting.partition.choose import optimal_points, uniform_points
-from pypace.fitting.survey.explore import Explorer
+from pypace.fitting.survey.explore import Survey
 from pypace.fitting.survey.panels import RESOLVED
 from pypace.fitting.survey.sampler import Sampler
+from pypace.fitting.survey.source import Source
 from pypace.fitting.survey.weight import sample_weight
 
 _MAX_USEFUL_DEGREE = 40  # powers of x lose more to rounding beyond this than they gain
 _MAX_FINE_PIECES = 2048
 _MAX_ROUNDINGS = 1024  # an error beyond this many is due to overflow or underflow
-_MAX_SURVEYS = 4
 _FINAL_CHECKS = 8192
-
-
-class _Overlooked(Exception):
-    """A check has found a feature of f that the survey lacks, at the points in its argument."""
+_BLURS = 1000  # below an error of this many, f's copy is too rough to stand in for it
 
 
 @dataclass(frozen=True)
@@ -49,92 +47,55 @@ class Fitted:
 
 
 class Fitter:
-    """`form` and `tol` are those that the user gave, if any."""
+    """Makes tables for a task. `form` and `tol` are those that the user gave, if any."""
 
     def __init__(
         self, task: Task, progress: Progress, form: Format | None, tol: float | None
     ) -> None:
         self.task, self.progress, self._tol = task, progress, tol
         domain = task.low, task.high
-        self.weight = task.weight and sample_weight(
-            Sampler(task.weight, "weight", domain, progress)
-        )
-        self.sampler = Sampler(task.function, "f", domain, progress, task.max_calls)
-        self.sampler.take_limits()
-        self.shape = replace(task.shape, pins=find_pins(task, self.sampler, form))
-        zeros = [pin for pin in self.shape.pins if pin.zeros]
-        enough = tol / 20 if tol and task.max_calls else 0.0
-        self._explorer = Explorer(self.sampler, task.metric.relative, zeros, enough, task.is_named)
-        self._surveys_left = _MAX_SURVEYS
-        self._take_survey()
-
-    def _take_survey(self) -> None:
-        self.survey = survey = self._explorer.survey()
-        self._surveys_left -= 1
-        if self.task.max_calls and self._tol and survey.doubt > self._tol / 2:
-            raise self.sampler.too_few_calls(
-                f" to tol={self._tol:g}: it is known only to {survey.doubt:.2g}"
+        self.weight = task.weight and sample_weight(Source(task.weight, "weight", domain, progress))
+        self.source = source = Source(task.function, "f", domain, progress, task.max_calls)
+        if source.value_shape and task.modes.arithmetic.is_hardware:
+            raise ValueError(
+                f"f gives values of shape {source.value_shape}, but the hardware unit is scalar"
             )
-        if self.weight:
-            self.survey = replace(
-                survey, landmarks=np.union1d(survey.landmarks, self.weight.landmarks())
+        self.columns = [Column(task, Sampler(source, k), form, tol) for k in range(source.columns)]
+        self._merge_columns()
+        if task.max_calls and tol and self.survey.doubt > 0.8 * tol:
+            raise source.too_few_calls(
+                f" to tol={tol:g}: it is known only to {self.survey.doubt:.2g}"
             )
-        self._blur = max(
-            survey.blur, 2 * EPSILON * (1 if self.task.metric.relative else survey.largest)
-        )
-        if self.task.monotone:
-            self.shape = replace(
-                self.shape, direction=find_direction(survey, self.task.metric.relative)
-            )
-        # A jump at the very end needs a piece of its own, unless the next period begins there.
-        self.jumps_at_end = (
-            survey.high in survey.breaks[-1:] and self.task.modes.outside != "periodic"
-        )
 
     def checked(self, search: Callable[[], Fitted]) -> Fitted:
         """The search's table. It is searched for again whenever a check finds a new feature."""
+        rng, task = np.random.default_rng(0), self.task
         while True:
-            try:
+            with suppress(Overlooked):
                 fitted = search()
-                if not (self.task.is_named or self.task.max_calls):
-                    x = np.random.default_rng(self._surveys_left).uniform(
-                        self.task.low, self.task.high, _FINAL_CHECKS
-                    )
-                    self._truth(x, fitted.max_error)
+                if not (task.is_named or task.max_calls):
+                    x = rng.uniform(task.low, task.high, _FINAL_CHECKS)
+                    for column in self.columns:
+                        column.truth(x, fitted.max_error)
                 return fitted
-            except _Overlooked as overlooked:
-                self._explorer.add_checks(overlooked.args[0])
-                self._take_survey()
+            self._merge_columns()
 
-    def problem(self, degree: int, open_ended: bool = False) -> Problem:
-        """With `open_ended`, a jump at the domain's very end is left to a piece of its own."""
-        survey = self.survey
-        if self.jumps_at_end and not open_ended:
-            survey = replace(survey, breaks=survey.breaks[:-1])
+    def problem(self, degree: int, open_end: bool = False) -> Problem:
+        """With `open_end`, a jump at the domain's very end is left to a piece of its own."""
+        task, surveys = self.task, self._surveys
         # Without origins, only a line, which is rounded once, is sure never to step back.
-        most = (
-            1
-            if self.task.modes.arithmetic.is_hardware and self.task.monotone
-            else _MAX_USEFUL_DEGREE
-        )
-        problem = Problem(survey, min(degree, most), self.task.metric, self.shape, self.weight)
-        return self._exact_below(problem, self._tol or np.inf)
-
-    def forbidden_jump(self) -> float:
-        """f's largest jump, between periods too, if the table must be continuous."""
-        if self.shape.smooth < 0:
-            return 0.0
-        sides = np.array([np.nextafter(self.survey.breaks, -np.inf), self.survey.breaks])
-        if self.task.modes.outside == "periodic":
-            sides = np.column_stack(
-                [sides[:, sides[1] < self.task.high], self.task.measured_range(FORMATS["float64"])]
-            )
-        before, after = self.survey.truth(sides)
-        return float(
-            (
-                np.abs(after - before)
-                * self.task.reported.factors(np.maximum(abs(before), abs(after)))
-            ).max(initial=0)
+        most = 1 if task.modes.arithmetic.is_hardware and task.monotone else _MAX_USEFUL_DEGREE
+        return Problem(
+            self.survey,
+            min(degree, most),
+            task.metric,
+            self.shape,
+            self.weight,
+            columns=tuple(zip(surveys, (c.shape for c in self.columns), strict=True))
+            if len(surveys) > 1
+            else (),
+            open_end=open_end or task.modes.outside == "periodic",
+            exact=(self._tol or np.inf) < _BLURS * self.survey.blur,
         )
 
     def refuse_format(self, form: Format) -> str | None:
@@ -173,7 +134,7 @@ class Fitter:
         if self.task.max_calls and self.survey.doubt > max(
             fitted.max_error / 2, 1e4 * RESOLVED * scale
         ):
-            raise self.sampler.too_few_calls(
+            raise self.source.too_few_calls(
                 f" for this table: it is known only to {self.survey.doubt:.2g}"
             )
         return fitted
@@ -197,55 +158,70 @@ class Fitter:
 
     def fit_on(self, points: Floats, degree: int, form: Format, max_pieces: int) -> Fitted:
         """The best table on these points. The unit may move them, and has `max_pieces` exactly."""
-        task, shape = self.task, self.shape
-        problem = self.problem(degree, open_ended=points[-2] == points[-1])
-        zeros = [pin.x for pin in shape.pins if pin.zeros]
-        keep = np.append(self.survey.breaks, zeros) if isinstance(task.partition, str) else points
-        for zero in zeros if isinstance(task.partition, str) else ():
-            # A piece that ends just short of a zero would have its rounding magnified there.
-            i = np.abs(points - zero).argmin()
-            if 0 < i < points.size - 1 and abs(points[i] - zero) < 0.02 * (
-                points[i + 1] - points[i - 1]
-            ):
-                points = np.where(points == points[i], zero, points)
-        if (
-            shape.smooth >= 0 or shape.direction
-        ):  # pieces must meet at the points as they are stored
-            stored = (
-                form.nearest(points)
-                if task.modes.arithmetic.is_hardware
-                else round_points(points, keep, problem.degree, form)
-            )
-            points = np.hstack([points[0], stored[1:-1], points[-1]]).clip(task.low, task.high)
+        task, problem = self.task, self.problem(degree, open_end=points[-2] == points[-1])
+        points, keep = self._settled(points, problem.degree, form)
         effort = FINAL if points.size <= _MAX_FINE_PIECES else SEARCH
-        pieces = problem.solve_shaped(points, effort)
-        if (
-            exact := self._exact_below(problem, self._peak_errors(problem, pieces).max())
-        ) is not problem:
-            problem, pieces = exact, exact.solve_shaped(points, effort)
+        pieces = [column.solve_shaped(points, effort) for column in problem.split()]
         peaks = self._peak_errors(problem, pieces)
+        if not problem.exact and peaks.max() < _BLURS * self.survey.blur:
+            problem = replace(problem, exact=True)
+            pieces = [column.solve_shaped(points, effort) for column in problem.split()]
+            peaks = self._peak_errors(problem, pieces)
 
         if task.modes.arithmetic.is_hardware:
             self.progress.stage = f"searching {form.name} coefficients"
-            definition = unit_definition(task, problem, pieces, max_pieces, form)
+            definitions = [unit_definition(task, problem, pieces[0], max_pieces, form)]
         else:
             harmless = 0.004 * (peaks.min() if self.weight else peaks.max())
-            definition = wide_definition(
-                pieces, form, task.modes, shape, task.reported, keep, harmless
+            shapes = [column.shape for column in self.columns]
+            definitions = wide_definitions(
+                pieces, form, task.modes, shapes, task.reported, keep, harmless
             )
+        self.progress.stage = "measuring the error"
+        error, where = max(
+            column.measure(definition, float(peaks.max()), problem.exact)
+            for column, definition in zip(self.columns, definitions, strict=True)
+        )
         padding = ((0, 0), (degree - problem.degree, 0))
-        definition = replace(definition, coeffs=np.pad(definition.coeffs, padding))
-        error, where = self._measure(definition, problem, float(peaks.max()))
-        return Fitted(definition, error + self.survey.doubt, where, float(peaks.max()))
+        definitions = [replace(d, coeffs=np.pad(d.coeffs, padding)) for d in definitions]
+        return Fitted(
+            stacked(definitions, self.source.value_shape), error, where, float(peaks.max())
+        )
 
     def curve(self, definition: Definition) -> Curve:
         """Samples of f for the table to keep, so that it can plot its error without keeping f."""
-        task = self.task
+        task, shape = self.task, self.source.value_shape
         x = plot_inputs(definition, (task.low, task.high) if self.shape.tails[0] is None else None)
-        x = x[
-            (task.low <= x) & (x <= task.measured_range(FORMATS["float64"])[1]) & (x <= task.high)
+        x = x[(task.low <= x) & (x <= min(task.high, task.measured_range(FORMATS["float64"])[1]))]
+        y = np.column_stack([column.survey.truth(x) for column in self.columns])[
+            :, : math.prod(shape)
         ]
-        return Curve(x, self.survey.truth(x), self.weight(x) if self.weight else None)
+        return Curve(x, y.reshape(x.shape + shape), self.weight(x) if self.weight else None)
+
+    def _merge_columns(self) -> None:
+        """Gather what the search for the shared points must know of all columns."""
+        task, surveys = self.task, [column.survey for column in self.columns]
+        # A jump at the very end needs a piece of its own, unless the next period begins there.
+        self.jumps_at_end = task.modes.outside != "periodic" and any(
+            task.high in s.breaks for s in surveys
+        )
+        marks = self.weight.landmarks() if self.weight else np.zeros(0)
+        self._surveys: list[Survey] = [
+            replace(
+                s, landmarks=np.union1d(s.landmarks, marks), breaks=s.breaks[s.breaks < task.high]
+            )
+            for s in surveys
+        ]
+        self.survey = replace(
+            surveys[0],
+            landmarks=np.unique(np.concatenate([s.landmarks for s in self._surveys])),
+            breaks=np.unique(np.concatenate([s.breaks for s in self._surveys])),
+            largest=max(s.largest for s in surveys),
+            noise=max(s.noise for s in surveys),
+            blur=max(s.blur for s in surveys),
+            doubt=max(s.doubt for s in surveys),
+        )
+        self.shape = self.columns[0].shape
 
     def _points(self, pieces: int, degree: int, form: Format, enough: float) -> Floats:
         task = self.task
@@ -254,57 +230,33 @@ class Fitter:
         if not task.free_points:
             return uniform_points(self.problem(degree), pieces)
         if self.jumps_at_end and pieces > 1 and self.shape.smooth < 0:
-            problem = self.problem(degree, open_ended=True)
+            problem = self.problem(degree, open_end=True)
             return np.append(optimal_points(problem, pieces - 1, form.roundoff, enough), task.high)
         return optimal_points(self.problem(degree), pieces, form.roundoff, enough)
 
-    def _peak_errors(self, problem: Problem, pieces: Pieces) -> Floats:
-        if problem.metric.relative == self.task.reported.relative:
-            return problem.peak_errors(pieces)
-        return np.asarray(problem.peak_errors(pieces) / np.abs(pieces.end_values()).min(axis=1))
+    def _settled(self, points: Floats, degree: int, form: Format) -> tuple[Floats, Floats]:
+        """The points with the small moves that the shape needs, and those that must be exact."""
+        task, keep = self.task, points
+        if isinstance(task.partition, str):
+            zeros = [pin.x for column in self.columns for pin in column.shape.pins if pin.zeros]
+            keep = np.append(self.survey.breaks, zeros)
+            for zero in zeros:  # a piece that ends just short of one has its rounding magnified
+                i = np.abs(points - zero).argmin()
+                if 0 < i < points.size - 1 and abs(points[i] - zero) < 0.02 * (
+                    points[i + 1] - points[i - 1]
+                ):
+                    points = np.where(points == points[i], zero, points)
+        if self.shape.smooth >= 0 or self.shape.direction:  # pieces must meet at the stored points
+            hardware = task.modes.arithmetic.is_hardware
+            stored = form.nearest(points) if hardware else round_points(points, keep, degree, form)
+            points = np.hstack([points[0], stored[1:-1], points[-1]]).clip(task.low, task.high)
+        return points, keep
 
-    def _exact_below(self, problem: Problem, error: float) -> Problem:
-        """The problem with f in place of its copy, if an error this small can tell them apart."""
-        survey = problem.survey
-        if survey.function is survey.truth or error > 1000 * self._blur:
-            return problem
-        return replace(problem, survey=replace(survey, function=survey.truth))
-
-    def _truth(self, x: Floats, error: float) -> Floats:
-        """f at x. Raises _Overlooked where its copy is off by enough to matter at this error."""
-        survey = self.survey
-        y = survey.truth(x)
-        misses = np.abs(y - survey.function(x)) * self.task.metric.factors(y)
-        missed = misses > max(0.01 * error, 100 * self._blur)
-        if self._surveys_left and missed.any():
-            raise _Overlooked(x[missed])
-        return y
-
-    def _measure(self, definition: Definition, problem: Problem, ideal_error: float) -> Measurement:
-        """The largest error for x in the table's dtype and, if it takes that too, in float64."""
-        self.progress.stage = "measuring the error"
-        task, survey = self.task, problem.survey
-        points = np.union1d(
-            definition.points.astype(np.float64).clip(task.low, task.high), survey.ends
+    def _peak_errors(self, problem: Problem, pieces: list[Pieces]) -> Floats:
+        """Each piece's error before rounding, in the terms of `max_error`."""
+        peaks = np.max(
+            [c.peak_errors(p) for c, p in zip(problem.split(), pieces, strict=True)], axis=0
         )
-        landmarks = survey.landmarks
-        for pin in (pin for pin in self.shape.pins if pin.zeros):
-            steps = (task.high - task.low) * np.geomspace(1e-30, 1e-2, 64)
-            landmarks = np.union1d(landmarks, pin.x + np.append(-steps, steps)).clip(
-                task.low, task.high
-            )
-        # A name is cheap, and is also measured beyond the survey.
-        function = self.sampler if task.is_named else survey.function
-        truth = self.sampler if task.is_named else lambda x: self._truth(x, ideal_error)
-        forms = input_formats(definition)
-        return max(
-            Gauge(
-                definition,
-                form,
-                *task.measured_range(form),
-                task.reported.relative,
-                function,
-                truth,
-            ).measure(points, landmarks, ideal_error)
-            for form in dict.fromkeys([forms[0], forms[-1]])
-        )
+        if problem.metric.relative != self.task.reported.relative:
+            peaks /= np.abs(pieces[0].end_values()).min(axis=1)
+        return np.asarray(peaks)

@@ -11,7 +11,7 @@ from pypace.fitting._pieces import Pieces, to_unit_interval
 from pypace.fitting._remez import chebyshev_basis, combine, least_squares, minimax
 from pypace.fitting._shape import Pin, Shape, Tail
 from pypace.fitting._spline import MAX_PROGRAMME, fit_spline
-from pypace.fitting._types import EPSILON, Floats
+from pypace.fitting._types import EPSILON, Floats, Function
 from pypace.fitting.survey.explore import Survey
 from pypace.fitting.survey.weight import Weight
 
@@ -52,7 +52,21 @@ class Problem:
     metric: Metric
     shape: Shape
     weight: Weight | None = None
+    columns: tuple[tuple[Survey, Shape], ...] = ()  # if f has several; `survey` then sums them up
+    open_end: bool = False  # whether the domain's last x is left out
+    exact: bool = False  # whether f itself is used, and not its copy
     fineness: int = 1  # multiplies the number of nodes
+
+    @property
+    def function(self) -> Function:
+        return self.survey.truth if self.exact else self.survey.function
+
+    def split(self) -> list["Problem"]:
+        """The problem of each column."""
+        return [
+            replace(self, survey=survey, shape=replace(shape, smooth=self.shape.smooth), columns=())
+            for survey, shape in self.columns
+        ] or [self]
 
     @property
     def order(self) -> float:
@@ -70,7 +84,9 @@ class Problem:
             )
         x = self.survey.landmarks
         factors = np.sqrt(self.masses(x)) if self.metric.squares else self.weight(x[1:])
-        sizes = np.abs(self.survey.function(x[1:])) / (self.survey.largest or 1) + 1e-3
+        sizes = np.abs(self.function(x[1:])) / (self.survey.largest or 1) + (
+            1 if self.columns else 1e-3
+        )
         return float(self.survey.largest * self.metric.total(sizes * factors))
 
     @property
@@ -104,6 +120,8 @@ class Problem:
 
         A minimax polynomial can be made to pass through the values `ends` (N, 2).
         """
+        if self.columns:
+            return self._together([column.solve(low, high, effort) for column in self.split()])
         terms = self.degree + 1
         coeffs, errors = np.empty((low.size, terms)), np.empty(low.size)
         step = max(16, _BATCH_VALUES // (effort.nodes_per_term * terms * terms))
@@ -116,6 +134,10 @@ class Problem:
 
     def solve_shaped(self, points: Floats, effort: Effort = SEARCH, rough: bool = False) -> Pieces:
         """The best pieces between the points that have the whole shape."""
+        if self.columns:
+            return self._together(
+                [column.solve_shaped(points, effort, rough) for column in self.split()]
+            )
         shape = self.shape
         if shape.smooth == 0 and not (self.metric.squares or shape.pins):
             pieces = self._joined(points, effort)
@@ -165,7 +187,7 @@ class Problem:
         """A fixed pattern of nodes in each interval, and landmarks so that no feature is missed."""
         survey, start, width = self.survey, low[:, None], (high - low)[:, None]
         # A point belongs to the piece on its right, which matters at a jump.
-        open_ended = (high < survey.high) | np.isin(high, survey.breaks[-1:])
+        open_ended = (high < survey.high) | self.open_end
         last = np.where(open_ended & (low < high), np.nextafter(high, low), high)[:, None]
         if self.metric.squares:
             edges = self._add_landmarks(start + width * np.linspace(0, 1, 4), effort)
@@ -178,7 +200,7 @@ class Problem:
                 if self.weight is None
                 else self.masses(begins + steps * shares)
             )
-            return Nodes(x, survey.function(x), np.sqrt(masses).reshape(x.shape))
+            return Nodes(x, self.function(x), np.sqrt(masses).reshape(x.shape))
 
         gaps = effort.nodes_per_term * max(self.degree + 1, 3) * self.fineness
         x = np.minimum(start + width * _chebyshev_pattern(gaps), last)
@@ -186,12 +208,17 @@ class Problem:
         x = self._add_landmarks(x, effort)
         if self.weight is not None:
             x = np.sort(np.hstack([x, self.weight.peaks_between(x)]), axis=1)
-        y = survey.function(x)
+        y = self.function(x)
         factors = self.factors(x, y)
         for pin in (pin for pin in self.shape.pins if pin.zeros):
             nearness = np.fmin(np.abs(x - pin.x) / (_NEAR_A_ZERO * width), 1) ** (pin.zeros + 1)
             factors *= np.where((start <= pin.x) & (pin.x <= high[:, None]), nearness, 1)
         return Nodes(x, y, factors)
+
+    def _together(self, columns: list[Pieces]) -> Pieces:
+        """The first column's pieces, with the joint errors of all."""
+        errors = self.metric.total(np.array([pieces.errors for pieces in columns]), axis=0)
+        return replace(columns[0], errors=errors)
 
     def _solve_batch(
         self, low: Floats, high: Floats, effort: Effort, ends: Floats | None
@@ -276,7 +303,7 @@ class Problem:
     def _spline(self, points: Floats, shape: Shape, rough: bool) -> Pieces:
         if shape.smooth >= 0 and shape.seam and shape.seam.gain != 1:
             # A reduced range meets its scaled copies at f's own values.
-            ends = zip(self.survey.ends, self.survey.function(self.survey.ends), strict=True)
+            ends = zip(self.survey.ends, self.function(self.survey.ends), strict=True)
             shape = replace(shape, pins=(*shape.pins, *(Pin(x, y, x, y) for x, y in ends)))
         effort = (
             QUICK

@@ -59,10 +59,17 @@ def _pruned(pieces: Pieces, origins: Floats, form: Format) -> Pieces:
     return replace(pieces, coeffs=pieces.coeffs * useful)
 
 
-def plain_form(pieces: Pieces, form: Format, shape: Shape) -> Floats:
-    """Rounded coefficients in powers of x itself."""
-    zeros = np.zeros(pieces.low.size)
-    coeffs = round_coeffs(_pruned(pieces, zeros, form), zeros, form)
+def shaped_coeffs(pieces: Pieces, origins: Floats, form: Format, shape: Shape) -> Floats:
+    """Rounded coefficients, in which what the shape decides is written exactly."""
+    coeffs = round_coeffs(_pruned(pieces, origins, form), origins, form)
+    for pin, held in zip(shape.pins, shape.pins_held(pieces).T, strict=True):
+        rows = held & (origins == pin.x)
+        coeffs[rows, max(coeffs.shape[1] - pin.zeros, 0) :] = 0
+        coeffs[rows, -1] = form.nearest(pin.y)
+    if shape.direction and coeffs.shape[1] > 1:  # the slope at an origin must not have rounded over
+        nearest = _arithmetic(form).nearest
+        inside = (nearest(pieces.low) <= origins) & (origins <= nearest(pieces.high))
+        coeffs[inside & (coeffs[:, -2] * shape.direction < 0), -2] = 0
     for row, tail in zip((0, -1), shape.tails, strict=True):
         if tail is not None:  # written exactly, because it must hold out to infinity
             middle = (pieces.low[row] + pieces.high[row]) / 2
@@ -83,15 +90,7 @@ def local_form(
     holds = shape.pins_held(pieces)
     for k in np.argsort([-abs(pin.y) for pin in shape.pins]):
         origins[holds[:, k]], needed[holds[:, k]] = _arithmetic(form).nearest(shape.pins[k].x), True
-    plain = plain_form(pieces, form, shape)
-    local = round_coeffs(_pruned(pieces, origins, form), origins, form)
-    for pin, held in zip(shape.pins, holds.T, strict=True):
-        rows = held & (origins == pin.x)
-        local[rows, max(local.shape[1] - pin.zeros, 0) :] = 0
-        local[rows, -1] = form.nearest(pin.y)
-    if shape.direction and local.shape[1] > 1:
-        local[local[:, -2] * shape.direction < 0, -2] = 0
-        plain[(plain[:, -2] * shape.direction < 0) & (pieces.low * pieces.high <= 0), -2] = 0
+    plain, local = (shaped_coeffs(pieces, at, form, shape) for at in (0 * origins, origins))
 
     half = (pieces.high - pieces.low) / 2
     x = pieces.low[:, None] + half[:, None] * np.linspace(0, 2, 2 * plain.shape[1] + 1)

@@ -1,5 +1,6 @@
 """From ideal pieces to a table that still has their shape after rounding."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,11 +14,44 @@ from pypace._spec.modes import Modes
 from pypace._table import Table
 from pypace.fitting._metrics import ABSOLUTE, Metric
 from pypace.fitting._pieces import Pieces, lowest
-from pypace.fitting._rounding import horner, local_form, plain_form, round_points
+from pypace.fitting._rounding import horner, local_form, round_points, shaped_coeffs
 from pypace.fitting._shape import Conflict, Shape
 from pypace.fitting._types import EPSILON, Floats, Function, Indices
 
 _MAX_NUDGES = 200
+
+
+def wide_definitions(
+    columns: list[Pieces],
+    form: Format,
+    modes: Modes,
+    shapes: list[Shape],
+    metric: Metric = ABSOLUTE,
+    keep: Floats | None = None,
+    harmless: float = 0.0,
+) -> list[Definition]:
+    """`wide_definition` for each column, with the same points and origins in all."""
+
+    def stored(origins: Floats | None) -> list[Definition]:
+        return [
+            wide_definition(pieces, form, modes, shape, metric, keep, harmless, origins)
+            for pieces, shape in zip(columns, shapes, strict=True)
+        ]
+
+    alone = stored(None)
+    wishes = np.array(
+        [column.origins for column in alone if column.origins is not None], np.float64
+    )
+    if len(alone) == 1 or not wishes.size:
+        return alone
+    # Each piece takes the origin of the first column that wants one.
+    return stored(wishes[(wishes != 0).argmax(axis=0), np.arange(wishes.shape[1])])
+
+
+def stacked(columns: list[Definition], value_shape: tuple[int, ...]) -> Definition:
+    """One table from its columns, which share their points and origins."""
+    coeffs = np.stack([column.coeffs for column in columns], axis=-1)[..., : math.prod(value_shape)]
+    return replace(columns[0], coeffs=coeffs.reshape(coeffs.shape[:2] + value_shape))
 
 
 def wide_definition(
@@ -28,11 +62,12 @@ def wide_definition(
     metric: Metric = ABSOLUTE,
     keep: Floats | None = None,
     harmless: float = 0.0,
+    origins: Floats | None = None,
 ) -> Definition:
     """The pieces as a table of the wide arithmetic.
 
-    The points in `keep` are stored exactly. Origins, which slow a table down, are left out if that
-    adds no more than `harmless` to the error.
+    The points in `keep` are stored exactly. Unless origins are given, they are left out if that
+    adds no more than `harmless` to the error, because they slow a table down.
     """
     points = np.append(pieces.low, pieces.high[-1])
     kept = np.zeros(0) if keep is None else keep
@@ -44,15 +79,15 @@ def wide_definition(
         points[[0, -1]] = -np.inf, np.inf
     stored_points = round_points(points, kept, pieces.coeffs.shape[1] - 1, form)
 
+    if modes.reduction == "exp" and form.name == "float32" and not shape.pins:
+        origins = 0 * pieces.low  # so near zero, origins would gain half an ulp and slow softmax
+
     def store(ideal: Pieces) -> Definition:
-        if modes.reduction == "exp" and form.name == "float32" and not shape.pins:
-            # So near zero, origins would gain half an ulp and slow softmax down.
-            coeffs, origins = plain_form(ideal, form, shape), None
+        if origins is None:
+            coeffs, chosen = local_form(ideal, form, shape, metric, harmless)
         else:
-            coeffs, origins = local_form(ideal, form, shape, metric, harmless)
-        return Definition(
-            coeffs.astype(holder(form.name)), stored_points, origins, form.name, modes
-        )
+            coeffs, chosen = shaped_coeffs(ideal, origins, form, shape), origins
+        return Definition(coeffs.astype(holder(form.name)), stored_points, chosen, form.name, modes)
 
     return store_in_shape(pieces, shape, store)
 
@@ -138,7 +173,11 @@ def shape_faults(definition: Definition, shape: Shape, low: float, high: float) 
                     least = np.minimum(least, value - rounding + EPSILON / 8 * abs(bound))
             if slopes.any():
                 value, rounding = horner(slopes, x - origins, 8 * EPSILON)
-                least = np.minimum(least, (value + rounding + 64 * EPSILON * np.abs(value).max(axis=1, keepdims=True)) * np.diff(points)[:, None])
+                least = np.minimum(
+                    least,
+                    (value + rounding + 64 * EPSILON * np.abs(value).max(axis=1, keepdims=True))
+                    * np.diff(points)[:, None],
+                )
             return np.asarray(least)
 
         faults = np.fmax(faults, -lowest(room, points[:-1], points[1:])[1])

@@ -11,9 +11,9 @@ import numpy as np
 from pypace._spec.floats import Format
 from pypace._spec.shapes import MAX_COEFFS, MAX_PIECES
 from pypace.fitting._fitter import Fitted, Fitter
-from pypace.fitting._problem import Problem
+from pypace.fitting._problem import QUICK, Problem
 from pypace.fitting._shape import Conflict
-from pypace.fitting.partition.density import Density, map_level
+from pypace.fitting.partition.density import MANY_BREAKS, Density, map_level
 from pypace.fitting.partition.greedy import fewest_points
 
 # (degree, most pieces), quickest to evaluate first. Sixteen pieces fit a CPU's registers, and a
@@ -60,16 +60,15 @@ def _meet(
     fitter: Fitter, tol: float, cap: int | None, degree: int | None, forms: list[Format]
 ) -> Fitted:
     search = _Search(fitter, tol, cap, fewest=degree is not None)
-    if (
-        tol < max(fitter.survey.noise, 1.2 * fitter.survey.doubt)
-        or tol < fitter.forbidden_jump() / 2
-    ):
-        attempt = fitter.fit(
-            min(cap or 64, 64),
-            max(3, fitter.task.min_degree) if degree is None else degree,
-            forms[-1],
-        )
-        if not search.record(attempt) or fitter.forbidden_jump() / 2 > tol:
+    jump = (
+        max(column.largest_jump() for column in fitter.columns) if fitter.shape.smooth >= 0 else 0
+    )
+    if tol < max(fitter.survey.noise, 1.2 * fitter.survey.doubt, jump / 2):
+        usual_degree = max(3, fitter.task.min_degree) if degree is None else degree
+        if (
+            not search.record(fitter.fit(min(cap or 64, 64), usual_degree, forms[-1]))
+            or tol < jump / 2
+        ):
             raise search.refusal(Shortfall.NOISE)
     shortfall = Shortfall.PIECES
     for form in forms:
@@ -115,6 +114,14 @@ class _Search:
             yield from (*range(1, 12), *_LAST_RESORTS)
         else:
             tried = set()
+            if self._breaks_dominate(1):  # a high degree cannot save the pieces that they take
+                ends = np.union1d(self.fitter.survey.ends, self.fitter.survey.breaks)
+                for degree in (1, 2, 3, 5, 7):
+                    problem = self._problem(degree)
+                    excess = problem.solve(ends[:-1], ends[1:], QUICK).errors / self._level(degree)
+                    if np.ceil(excess ** (1 / problem.order)).mean() <= 2 or degree == 7:
+                        tried.add(degree)
+                        yield degree
             for degree, most in _PREFERENCES:
                 if degree not in tried and self._estimate(degree) <= min(most, self.cap or most):
                     tried.add(degree)
@@ -150,6 +157,10 @@ class _Search:
     def _problem(self, degree: int) -> Problem:
         return replace(self.fitter.problem(degree), metric=self.task.reported, weight=None)
 
+    def _breaks_dominate(self, degree: int) -> bool:
+        """Whether f has many breaks, and most of them need a point."""
+        return MANY_BREAKS < self.fitter.survey.breaks.size < 2 * self._estimate(degree)
+
     def _level(self, degree: int) -> float:
         """The goal, as far as float64 can tell."""
         return max(self.goal, self._problem(degree).rounding / 2)
@@ -177,10 +188,8 @@ class _Search:
 
     def _cover_greedily(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall | None:
         """The fewest pieces in one pass, or a few where rounding takes a share of the goal."""
-        problem, level = (
-            self._problem(degree),
-            (self.goal - self.fitter.survey.doubt) * _SEARCH_MARGIN,
-        )
+        problem = self._problem(degree)
+        level = (self.goal - self.fitter.survey.doubt) * _SEARCH_MARGIN
         estimate = self._estimate(degree)
         if estimate > 1.1 * limit or level < 4 * problem.noise:
             return None
@@ -204,14 +213,15 @@ class _Search:
     def _search_pieces(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall:
         """Grow the count until the goal is met, then narrow it down."""
         order = self._problem(degree).order
+        in_same_terms = not (self.task.metric.squares or self.fitter.weight or form.bits < 53)
+        room = in_same_terms * (self.goal - self.fitter.survey.doubt) * _SEARCH_MARGIN
         pieces = min(self._estimate(degree), limit, _MAX_FIRST_PIECES)
         failed, met, previous = self.task.min_pieces(degree) - 1, None, None
+        if self.task.free_points and self._breaks_dominate(degree):
+            # Without a point at every break, each trial would take a long search.
+            failed = min(self.fitter.survey.breaks.size + self.fitter.jumps_at_end, limit - 1)
+            pieces = failed + 1
         for _ in range(_MAX_TRIALS):
-            room = (
-                0.0
-                if self.task.metric.squares or self.fitter.weight or form.bits < 53
-                else self.goal * _SEARCH_MARGIN
-            )
             try:
                 fitted = self.fitter.fit(pieces, degree, form, enough=room)
             except Conflict:

@@ -60,3 +60,24 @@ def piece_errors(table, f):
     points = table.partition_points
     x = np.linspace(points[:-1], np.nextafter(points[1:], -np.inf), 2001)
     return table(x) - f(x)
+
+
+def sorted_inputs(table, domain, dtype):
+    """Distinct inputs of this dtype: even ones, and those at and beside each point."""
+    points = oracle.round_to(oracle.wide(table.partition_points).clip(*domain), dtype)
+    far = np.full_like(points, np.inf)
+    even = oracle.round_to(np.linspace(*domain, 50_001), dtype)
+    x = np.concatenate([even, points, np.nextafter(points, far), np.nextafter(points, -far)])
+    x = x[(domain[0] <= oracle.wide(x)) & (oracle.wide(x) <= domain[1])]
+    return x[np.unique(oracle.wide(x), return_index=True)[1]]
+
+
+class Counted:
+    """A function that remembers every x that it was given."""
+
+    def __init__(self, f):
+        self.f, self.seen = f, []
+
+    def __call__(self, x):
+        self.seen += np.ravel(x).tolist()
+        return self.f(x)

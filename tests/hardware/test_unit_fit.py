@@ -124,3 +124,20 @@ def test_a_tolerance_picks_a_power_of_two():
 def test_what_the_unit_cannot_do_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         unit_fit(np.sin, (0, 3), **options)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_exp_keeps_the_small_values_that_a_long_row_adds_up(dtype):
+    table, x = unit_fit("exp", dtype=dtype), inputs(dtype, -10, 0)
+    np.testing.assert_allclose(wide(table(x)), np.exp(wide(x)), rtol=0.9)
+    for row in (x[wide(x) < -6], x[wide(x) < -8]):
+        assert wide(table(row)).sum() == pytest.approx(np.exp(wide(row)).sum(), rel=0.1)
+
+
+def test_a_table_remembers_its_domain():
+    tables = (
+        unit_fit(np.sin, (0, 3), pieces=1),
+        unit_fit("exp", pieces=2),
+        unit_fit("relu", pieces=2),
+    )
+    assert [table.definition.modes.domain for table in tables] == [(0, 3), (-np.inf, 0), None]

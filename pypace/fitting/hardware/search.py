@@ -7,7 +7,7 @@ from pypace._spec.dtypes import holder
 from pypace._spec.floats import Format
 from pypace.fitting._pieces import Pieces
 from pypace.fitting._problem import Problem
-from pypace.fitting._rounding import plain_form
+from pypace.fitting._rounding import shaped_coeffs
 from pypace.fitting._storing import shape_faults, store_in_shape
 from pypace.fitting._task import Task
 from pypace.fitting._types import Floats, Indices
@@ -55,7 +55,11 @@ def unit_definition(
         ideal,
         shape,
         lambda ideal: Definition(
-            plain_form(ideal, form, shape).astype(points.dtype), points, None, form.name, modes
+            shaped_coeffs(ideal, 0 * ideal.low, form, shape).astype(points.dtype),
+            points,
+            None,
+            form.name,
+            modes,
         ),
     )
     coeffs = rounded.coeffs.astype(np.float64)

@@ -35,7 +35,10 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
         if problem.weight is not None and shape.tails[1] is not None:
             # Where the weight is zero any partition is as good, and the tails are the safest.
             points = np.union1d(points[[0, -1]], points[1:-1].clip(*problem.weight.support()))
-        turns = shape.direction and shape.violations(problem.solve(points[:-1], points[1:])).any()
+        turns = shape.direction and any(
+            column.shape.violations(column.solve(points[:-1], points[1:])).any()
+            for column in problem.split()
+        )
         if shape.smooth < 0 and not (turns or shape.pins):
             return points
         candidates.append(points)
@@ -76,9 +79,7 @@ def _best_points(
         if breaks.size < pieces and not (coupled and problem.shape.smooth > 0)
         else ends
     )
-    low_degree = replace(
-        problem, degree=min(problem.degree, 3), survey=replace(survey, function=survey.truth)
-    )
+    low_degree = replace(problem, degree=min(problem.degree, 3), exact=True)
     exact = low_degree.solve(anchors[:-1], anchors[1:]).errors <= 4 * problem.rounding
     if coupled and exact.any() and (problem.shape.smooth >= 0):  # a jump or the seam may spoil them
         exact &= (
@@ -160,7 +161,7 @@ def uniform_points(problem: Problem, pieces: int) -> Floats:
         problem = replace(problem.unweighted, weight=problem.weight and problem.weight.root())
     inner = pieces - 1 - (right is not None)
     x = np.linspace(low, high, 12289)
-    y = problem.survey.function(x)
+    y = problem.function(x)
     factors = problem.factors(x, y)
     left_errors = np.maximum.accumulate(np.abs(y - left.at(x)) * factors)
     right_errors = np.maximum.accumulate(np.abs((y - (right or left).at(x)) * factors)[::-1])

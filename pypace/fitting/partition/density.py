@@ -42,7 +42,12 @@ def map_level(problem: Problem, level: float) -> Density:
         return map_density(problem, cells, survey.breaks, level)
     # The breaks take most of the pieces, so cells must straddle them to show what they cost.
     between = np.union1d(survey.ends, survey.breaks[:-1] / 2 + survey.breaks[1:] / 2)
-    return map_density(problem, 8 * between.size, survey.ends, level, cuts=between)
+    found = map_density(problem, 8 * between.size, survey.ends, level, cuts=between)
+    # No cell around a jump is narrow enough, yet a jump costs only one piece.
+    masses = np.diff(found.masses)
+    straddling = np.diff(np.searchsorted(survey.breaks, found.edges, side="right")) == 1
+    masses[straddling] = masses[straddling].clip(max=1.5 * level ** (1 / problem.order))
+    return Density(found.edges, np.append(0, masses.cumsum()))
 
 
 def map_density(

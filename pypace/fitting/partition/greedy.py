@@ -100,7 +100,13 @@ def _reach(
         # Stopping just short of a break would cost a whole piece, so always try the next one.
         stop = stops.take(np.searchsorted(stops, good, side="right"), mode="clip")
         trials = density.position_of(masses)
-        trials = np.column_stack([good, trials, np.minimum(stop, trials.max(axis=1))])
+        trials = np.column_stack(
+            [
+                good,
+                trials,
+                stop if stops.size > MANY_BREAKS else np.minimum(stop, trials.max(axis=1)),
+            ]
+        )
         trials = np.sort(trials.clip(good[:, None], bad[:, None]), axis=1)
         errors = problem.solve(start.repeat(trials.shape[1]), trials.ravel()).errors
         excess = (errors.reshape(trials.shape) / levels[:, None]) ** (1 / problem.order) - 1

@@ -24,30 +24,33 @@ def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
     """Points with no larger an error, for a problem whose shape is continuous or smoother."""
     order = problem.shape.smooth
     looser = replace(problem, shape=replace(problem.shape, smooth=order - 1))
-    spline, share = problem.solve_shaped(points, rough=True), 0.5
+
+    def solve(problem: Problem, points: Floats) -> tuple[list[Pieces], float]:
+        columns = [column.solve_shaped(points, rough=True) for column in problem.split()]
+        return columns, float(problem.metric.total(np.concatenate([c.errors for c in columns])))
+
+    (splines, error), share = solve(problem, points), 0.5
     for _ in range(min(_MAX_STEPS, _PIECE_STEPS // points.size) if points.size > 2 else 0):
-        error = problem.metric.total(spline.errors)
         if error <= max(enough, 100 * problem.noise):
             break
-        widths = np.diff(points)
+        widths, before = np.diff(points), error
         room = np.minimum(widths[:-1], widths[1:])
-        wanted = -_jumps(looser.solve_shaped(points, rough=True), order, room)
-        next_jumps = _jumps(spline, order + 1, room)
+        wanted = -np.array([_jumps(pieces, order, room) for pieces in solve(looser, points)[0]])
+        next_jumps = np.array([_jumps(pieces, order + 1, room) for pieces in splines])
         while share >= _LEAST_SHARE:
             # A point at which nothing jumps would go far for no gain, so such moves are damped.
+            damping = (share * wanted / (2 * _REACH)) ** 2 + 1e-300
             shifts = (
                 share
-                * wanted
-                * next_jumps
-                / (next_jumps**2 + (share * wanted / (2 * _REACH)) ** 2 + 1e-300)
+                * np.sum(wanted * next_jumps, axis=0)
+                / np.sum(next_jumps**2 + damping, axis=0)
             )
             moved = points + np.pad(shifts * room, 1)
-            trial = problem.solve_shaped(moved, rough=True)
-            if problem.metric.total(trial.errors) < error:
-                points, spline, share = moved, trial, min(2 * share, 1)
+            if (trial := solve(problem, moved))[1] < error:
+                points, (splines, error), share = moved, trial, min(2 * share, 1)
                 break
             share /= 3
-        if problem.metric.total(spline.errors) > 0.999 * error:
+        if error > 0.999 * before:
             break
     return points
 

@@ -33,25 +33,31 @@ def _on_grid(problem: Problem, density: Density, pieces: int) -> Floats:
     edges = np.unique(
         np.concatenate([survey.ends, inner, survey.breaks[: cells * (survey.breaks.size <= cells)]])
     )
-    nodes = problem.nodes(edges[:-1], edges[1:], QUICK)
+    longest = min(int(_LONGEST * (edges.size - 1) / pieces), edges.size - 1)
+    costs = sum(_costs(column, edges, longest, survey.largest) for column in problem.split())
+    return edges[cheapest_cuts(np.asarray(costs), pieces)]
+
+
+def _costs(problem: Problem, edges: Floats, longest: int, unit: float) -> Floats:
+    """The squared error of each run of cells, in multiples of `unit`."""
+    survey, nodes = problem.survey, problem.nodes(edges[:-1], edges[1:], QUICK)
     x, weights = nodes.x.ravel() / np.abs(survey.ends).max(), nodes.factors.ravel() ** 2
     starts = np.arange(edges.size) * nodes.x.shape[1]
 
-    factors = cell_factors(x, nodes.y.ravel() / survey.largest, weights, starts, problem.degree)
+    factors = cell_factors(x, nodes.y.ravel() / unit, weights, starts, problem.degree)
     count = edges.size - 1
-    longest = min(int(_LONGEST * count / pieces), count)
     costs = run_costs(factors, x[starts[:-1]], longest)
     span = np.arange(longest)
     for tail, order, runs in zip(
         problem.shape.tails, (1, -1), ((0 * span, span), (count - 1 - span, span)), strict=True
     ):
         if tail is not None:  # running sums from that end, where the tail's misses are small
-            missed = (nodes.y - tail.at(nodes.x)) / survey.largest
+            missed = (nodes.y - tail.at(nodes.x)) / unit
             mass, first, second = (
                 (nodes.factors**2 * missed**k).sum(axis=1)[::order].cumsum() for k in range(3)
             )
             costs[runs] = (second - tail.movable * first**2 / mass)[:longest]
-    return edges[cheapest_cuts(costs, pieces)]
+    return costs
 
 
 def _descend(problem: Problem, start: Partition) -> Floats:
@@ -66,12 +72,14 @@ def _descend(problem: Problem, start: Partition) -> Floats:
         return points + np.pad(shifts * reach, 1)
 
     def total_and_gradient(shifts: Floats) -> tuple[float, Floats]:
-        trial = moved(shifts)
-        pieces = problem.solve(trial[:-1], trial[1:])
-        ends, y = pieces.end_values(), problem.survey.function(trial[1:-1])
-        slopes = ((ends[:-1, 1] - y) / unit) ** 2 - ((ends[1:, 0] - y) / unit) ** 2
-        weights = problem.factors(trial[1:-1], y)
-        return float(np.sum((pieces.errors / unit) ** 2)), slopes * weights * reach
+        trial, total, slopes = moved(shifts), 0.0, np.zeros(reach.size)
+        for column in problem.split():
+            pieces = column.solve(trial[:-1], trial[1:])
+            ends, y = pieces.end_values(), column.function(trial[1:-1])
+            gains = ((ends[:-1, 1] - y) / unit) ** 2 - ((ends[1:, 0] - y) / unit) ** 2
+            total += float(np.sum((pieces.errors / unit) ** 2))
+            slopes += gains * column.factors(trial[1:-1], y) * reach
+        return total, slopes
 
     best = scipy.optimize.minimize(
         total_and_gradient,

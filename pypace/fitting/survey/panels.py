@@ -15,9 +15,9 @@ TERMS = 16
 FINEST_FLOATS = 64  # a panel with no more floats than this is never split
 RESOLVED = 64 * EPSILON  # a residual below this, relative to |f|, is rounding
 
-_NODES = chebyshev.chebpts2(TERMS)
-_TO_COEFFS = np.linalg.inv(chebyshev.chebvander(_NODES, TERMS - 1)).T
-_TO_SLOPES = chebyshev.chebval(_NODES, chebyshev.chebder(np.eye(TERMS)))
+NODES = chebyshev.chebpts2(TERMS)
+_TO_COEFFS = np.linalg.inv(chebyshev.chebvander(NODES, TERMS - 1)).T
+_TO_SLOPES = chebyshev.chebval(NODES, chebyshev.chebder(np.eye(TERMS)))
 _TO_POWERS = np.vstack(chebyshev_in_powers(np.ones(1), np.zeros(1), TERMS))
 
 
@@ -55,7 +55,7 @@ def interpolate(
 ) -> Panels:
     """The panels [low, high], with nodes on [start, stop]. No size is less than `scale`."""
     middle, half = start + (stop - start) / 2, (stop - start) / 2
-    x = (middle[:, None] + half[:, None] * _NODES).clip(start[:, None], stop[:, None])
+    x = (middle[:, None] + half[:, None] * NODES).clip(start[:, None], stop[:, None])
     x[:, 0], x[:, -1] = start, stop
     y = f(x)
     size = np.maximum(np.abs(y).max(axis=1), max(scale, LEAST_DOUBLE))
@@ -64,7 +64,7 @@ def interpolate(
     coeffs = (y / size[:, None] - base / size[:, None]) @ _TO_COEFFS
     # Undo the rounding of the nodes, to first order.
     misplaced = (
-        np.nan_to_num((x - middle[:, None]) / half[:, None] - _NODES) * (floats > 2**20)[:, None]
+        np.nan_to_num((x - middle[:, None]) / half[:, None] - NODES) * (floats > 2**20)[:, None]
     )
     coeffs -= (coeffs @ _TO_SLOPES * misplaced) @ _TO_COEFFS
     coeffs[:, :1] += base / size[:, None]

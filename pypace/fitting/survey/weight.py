@@ -8,6 +8,7 @@ import numpy as np
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.survey.explore import scan_points
 from pypace.fitting.survey.sampler import Sampler
+from pypace.fitting.survey.source import Source
 
 _SCAN = 1 << 15
 _ROUNDS = 4
@@ -83,12 +84,15 @@ class Weight:
         return replace(self, values=np.maximum(self.values, least))
 
 
-def sample_weight(weight: Sampler) -> Weight:
+def sample_weight(source: Source) -> Weight:
     """Raises ValueError if the weight is negative or not finite somewhere, or zero everywhere."""
-    x = np.unique(scan_points(weight.low, weight.high, _SCAN, per_octave=256))
+    if source.value_shape:
+        raise ValueError(f"weight must give one number for each x, not {source.value_shape}")
+    weight = Sampler(source)
+    x = np.unique(scan_points(source.low, source.high, _SCAN, per_octave=256))
     values = _checked(weight, x)
     if not values.any():
-        raise ValueError(f"weight is zero everywhere on ({weight.low}, {weight.high})")
+        raise ValueError(f"weight is zero everywhere on ({source.low}, {source.high})")
     for _ in range(_ROUNDS):
         doubts = np.abs(np.diff(values / values.max(), 2)) * (x[2:] - x[:-2])
         worst = np.argpartition(-doubts, min(_SPLITS_PER_ROUND, doubts.size) - 1)[
