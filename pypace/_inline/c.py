@@ -16,8 +16,6 @@ from pypace._spec.definition import Definition
 from pypace._spec.dtypes import arithmetic_dtype
 from pypace._spec.subnormals import keeping_subnormals
 
-MAX_COEFFS = 1 << 16
-
 _TEXT = """\
 /* A piecewise polynomial, written by pypace: {summary}.
  * It is C99, C++ and CUDA. Options such as -ffast-math or -ftz change its results. */
@@ -111,7 +109,7 @@ def source(definition: Definition, name: str, language: str = "c") -> str:
             f"name is {name!r}; expected an identifier that C, C++ and CUDA do not use "
             f"themselves, such as {function_name(name)!r}"
         )
-    require_printable(definition, "C", MAX_COEFFS)
+    require_printable(definition)
     dtype = arithmetic_dtype(definition.dtype)
     printer = _Printer(numbers_of(definition, dtype))
     (result,) = walk([Evaluator.of(definition).evaluate(argument("x", dtype), dtype)], printer.emit)

@@ -57,12 +57,10 @@ class Evaluator:
     has_origins: bool
     scans: bool = False
     """Whether to compare x with every point, for a target that is slow to read at an index."""
-    rounds_steps_twice: bool = False
-    """Whether a 16-bit step may go through float32. That is quicker, and rarely an ulp off."""
 
     @classmethod
-    def of(cls, definition: Definition, **options: bool) -> Evaluator:
-        return cls(definition.description, definition.origins is not None, **options)
+    def of(cls, definition: Definition) -> Evaluator:
+        return cls(definition.description, definition.origins is not None)
 
     @property
     def is_hardware(self) -> bool:
@@ -140,8 +138,6 @@ class Evaluator:
     def _passes(self, key: Node, threshold: Node) -> Node:
         if not self.description.modes.arithmetic.ties_go_left:
             return key >= threshold
-        if self.rounds_steps_twice:
-            return key > threshold
         # The hardware puts +0 above -0.
         side, threshold_side = (
             select(has_sign(v), -1, constant(1, "int32")) for v in (key, threshold)
@@ -152,8 +148,6 @@ class Evaluator:
         dtype = self.description.dtype
         if not self.is_hardware or order or dtype == "float32":
             return fma(y, t, term)
-        if self.rounds_steps_twice:
-            return round_to(fma(y, t, term), dtype)
         product, addend = y.to("float64") * t.to("float64"), term.to("float64")
         total = product + addend
         # The product is exact. If it swallows the addend, that still has to break a tie.

@@ -138,14 +138,14 @@ def _composite(expand: Callable[..., Node]) -> Callable[..., Node]:
     return build
 
 
-def _bits(x: Node) -> Node:
+def bits_of(x: Node) -> Node:
     return _apply("bitcast", x, dtype=INTEGERS[x.dtype])
 
 
 @_composite
 def has_sign(x: Node) -> Node:
     """Whether x is negative or -0."""
-    return _bits(x) < 0
+    return bits_of(x) < 0
 
 
 @_composite
@@ -158,7 +158,7 @@ def halve(n: Node) -> Node:
 def exponent_of(x: Node) -> Node:
     """The floor of log2(x), for a positive normal number."""
     form = FORMATS[x.dtype]
-    return _apply("shift_right", _bits(x), form.bits - 1).to("int32") - form.max_exponent
+    return _apply("shift_right", bits_of(x), form.bits - 1).to("int32") - form.max_exponent
 
 
 @_composite
@@ -166,7 +166,7 @@ def significand_of(x: Node) -> Node:
     """x / 2^exponent_of(x), which is in [1, 2)."""
     form = FORMATS[x.dtype]
     unit = 1 << (form.bits - 1)
-    return _apply("bitcast", _bits(x) & (unit - 1) | form.max_exponent * unit, dtype=x.dtype)
+    return _apply("bitcast", bits_of(x) & (unit - 1) | form.max_exponent * unit, dtype=x.dtype)
 
 
 @_composite

@@ -25,6 +25,7 @@ from pypace._spec.subnormals import keeping_subnormals
 
 Numbers = dict[str, Any]
 LOWEST, HIGHEST, FIRST, LAST = range(4)
+MAX_COEFFS = 1 << 16
 
 
 def working_dtype(description: Description, x_dtype: str) -> str:
@@ -96,9 +97,9 @@ def numbers_of(definition: Definition, x_dtype: str) -> Numbers:
         return prepare(np, round_to, definition.description, x_dtype, *arrays)
 
 
-def require_printable(definition: Definition, language: str, limit: int) -> None:
-    if definition.coeffs.size > limit:
+def require_printable(definition: Definition) -> None:
+    if definition.coeffs.size > MAX_COEFFS:
         raise ValueError(
             f"the table has {definition.coeffs.size} coefficients, which is too large to print; "
-            f"the limit in {language} is {limit}"
+            f"the limit is {MAX_COEFFS} (2^16)"
         )

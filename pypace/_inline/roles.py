@@ -24,13 +24,18 @@ def _range_of(definition: Definition) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def exp_cutoff(definition: Definition, dtype: str) -> float:
+    """Below it softmax's exp is 0, in this working dtype."""
+    underflow = EXP_CONSTANTS[dtype].least
+    return underflow if definition.modes.reduction else max(underflow, _range_of(definition)[0])
+
+
 def exp_role(definition: Definition, x: Node, order: int = 0) -> Node:
     """The derivative of this order of softmax's exp, for x <= 0."""
-    evaluator = Evaluator.of(definition, rounds_steps_twice=True)
+    evaluator = Evaluator.of(definition)
     t = evaluator.input(x, x.dtype)
-    cutoff = EXP_CONSTANTS[t.dtype].least
+    cutoff = exp_cutoff(definition, t.dtype)
     if definition.modes.reduction is None:
-        cutoff = max(cutoff, _range_of(definition)[0])
         y = evaluator.polynomial(t, order)
     else:
         t, exponent = reduce_exp(t)
@@ -44,7 +49,7 @@ def scaled_role(definition: Definition, role: str, x: Node, order: int = 0) -> N
 
     An x beyond the table's range is scaled into it by a power of two, and the result back.
     """
-    evaluator = Evaluator.of(definition, rounds_steps_twice=True)
+    evaluator = Evaluator.of(definition)
     if definition.modes.reduction is None:
         form = FORMATS[definition.dtype if evaluator.is_hardware else x.dtype]
         low, high = _range_of(definition)

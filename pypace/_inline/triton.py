@@ -1,7 +1,7 @@
 """Prints expressions as `@triton.jit` functions.
 
-Such a function has no memory to read, so a warp holds an array in a register, an entry in each
-lane, and reads it with a shuffle.
+Such a function takes no arrays, so it has to carry its own. A warp holds a short one in a register,
+an entry in each lane, and reads it with a shuffle. A long one is part of the kernel's code.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from pypace._spec.subnormals import keeping_subnormals
 if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
     raise ImportError(f"pypace needs Triton 3.6 or later, but this is {triton.__version__}")
 
-_LANES = 32
+LANES = 32
+"""An array of up to so many entries is read at its index modulo this."""
 
 _TEMPLATES = {
     "add": "{} + {}",
@@ -44,28 +45,32 @@ _TEMPLATES = {
     "select": "tl.where({}, {}, {})",
     "convert": "{}.to(tl.{dtype})",
     "bitcast": "{}.to(tl.{dtype}, bitcast=True)",
-    "fmod": "libdevice.fmod({}, {})",  # Triton's % is not exact on a GPU
-    # Attention uses these two as well.
-    "exp2": "tl.exp2({})",
-    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "fmod": "libdevice.fmod({}, {})",  # Triton's % is not exact on a GPU.
+}
+_SHUFFLE = "shfl.sync.idx.b32 {}, {}, $2, 31, -1;"
+_SHUFFLES = {
+    "float32": _SHUFFLE.format("$0", "$1"),
+    "float64": f"{{ .reg .b32 a, b; mov.b64 {{a, b}}, $1; {_SHUFFLE.format('a', 'a')} "
+    f"{_SHUFFLE.format('b', 'b')} mov.b64 $0, {{a, b}}; }}",
 }
 
-# A conversion of two numbers is several times as quick as that of one. These need Ampere.
-_ROUNDINGS = {
-    "bfloat16": "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",
-    "float16": "{ .reg .b32 r; .reg .b16 a, b; cvt.rn.f16x2.f32 r, $1, $1; mov.b32 {a, b}, r; "
-    "cvt.f32.f16 $0, a; }",
-}
-_LANE = 'tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)'
-_SHUFFLES = {
-    "float32": '"shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r"',
-    "float64": '"{ .reg .b32 a, b; mov.b64 {a, b}, $1; shfl.sync.idx.b32 a, a, $2, 31, -1; '
-    'shfl.sync.idx.b32 b, b, $2, 31, -1; mov.b64 $0, {a, b}; }", "=d,d,r"',
-}
+# The interpreter runs no PTX. It reads arrays from here, by their addresses.
+_interpreted_arrays: dict[bytes, Any] = {}
 
 
 def is_interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
+
+
+def operation(template: str, dtype: str, *operands: Node) -> Node:
+    """A node that only Triton has. Its operands go where the template has braces."""
+    return Node("triton", dtype, operands, template)
+
+
+def ptx(code: str, dtype: str, *operands: Node) -> Node:
+    """A node that is this PTX, where $0 is the result."""
+    escaped = code.replace("{", "{{").replace("}", "}}")
+    return operation(_asm(escaped, dtype, *[("{}", o.dtype) for o in operands]), dtype, *operands)
 
 
 def jit(parameters: str, body: str) -> Any:
@@ -80,31 +85,31 @@ def jit(parameters: str, body: str) -> Any:
 
 
 @keeping_subnormals()
-def statements(
-    results: Sequence[Node], numbers: Numbers, quick: bool = False
-) -> tuple[str, list[str]]:
-    """The lines that compute the results, and the results' names.
-
-    With `quick`, the GPU itself rounds to 16 bits, which it can do only for a float32.
-    """
+def statements(results: Sequence[Node], numbers: Numbers) -> tuple[str, list[str]]:
+    """The lines that compute the results, and the results' names."""
     printer = _Printer(numbers)
-    knows = ["round_to_16_bits"] if quick and not printer.is_interpreting else []
-    names = walk(results, printer.emit, knows)
+    names = walk(results, printer.emit)
     return "".join(printer.lines), names
 
 
 def _literal(value: Any, dtype: str) -> str:
-    if dtype in INTEGERS and not (math.isfinite(value) and value):  # tl.full would lose a -0
+    if dtype in INTEGERS and not (math.isfinite(value) and value):  # tl.full would lose a -0.
         bits = _literal(int(np.array(value, dtype).view(INTEGERS[dtype])), INTEGERS[dtype])
         return f"{bits}.to(tl.{dtype}, bitcast=True)"
     return f"tl.full((), {value!r}, tl.{dtype})"
+
+
+def _asm(code: str, dtype: str, *operands: tuple[str, str], is_pure: bool = True) -> str:
+    """A call of this PTX. Each operand comes with its dtype."""
+    kinds = ",".join("l" if "64" in kind else "r" for kind in (dtype, *(o[1] for o in operands)))
+    names = ", ".join(name for name, _ in operands)
+    return f'tl.inline_asm_elementwise("{code}", "={kinds}", [{names}], tl.{dtype}, {is_pure}, 1)'
 
 
 class _Printer:
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
         self._names: dict[str, str] = {}
-        self.is_interpreting = is_interpreting()
         self.lines: list[str] = []
 
     def emit(self, node: Node, *operands: str) -> str:
@@ -113,16 +118,9 @@ class _Printer:
         if node.operation == "constant":
             return self._define(_literal(node.detail, node.dtype))
         if node.operation == "read":
-            array, offset = node.detail
-            values = self._numbers[array][offset:].tolist()
-            if operands:
-                return self._read(values, node.dtype, *operands)
-            return self._define(_literal(values[0], node.dtype))
-        if node.operation == "round_to_16_bits":
-            rounding = f'"{_ROUNDINGS[node.detail]}", "=r,r", [{operands[0]}], tl.float32, True, 1'
-            return self._define(f"tl.inline_asm_elementwise({rounding})")
-        template = _TEMPLATES[node.operation]
-        if node.operation == "fmod" and self.is_interpreting:
+            return self._read(node.dtype, *node.detail, *operands)
+        template = node.detail if node.operation == "triton" else _TEMPLATES[node.operation]
+        if node.operation == "fmod" and is_interpreting():
             template = "{} % {}"
         return self._define(template.format(*operands, dtype=node.dtype))
 
@@ -132,21 +130,34 @@ class _Printer:
             self.lines.append(f"{self._names[value]} = {value}\n")
         return self._names[value]
 
-    def _read(self, values: list[float], dtype: str, index: str) -> str:
-        # The interpreter has no warps, so there each element takes the part of the lane it wants.
-        lane = self._define(f"{index} % {_LANES}" if self.is_interpreting else _LANE)
-        result = ""
-        for start in range(0, len(values), _LANES):
-            first, *others = (_literal(value, dtype) for value in values[start : start + _LANES])
-            held = self._define(first)
-            for place, value in enumerate(others, 1):
-                is_place = self._define(f"{lane} == {place}")
-                held = self._define(f"tl.where({is_place}, {value}, {held})")
-            if not self.is_interpreting:
-                # It is called impure so that no compiler moves it into a divergent branch.
-                shuffle = f"{_SHUFFLES[dtype]}, [{held}, {index}], tl.{dtype}, False, 1"
-                held = self._define(f"tl.inline_asm_elementwise({shuffle})")
-            result = (
-                self._define(f"tl.where({index} < {start}, {result}, {held})") if start else held
-            )
-        return result
+    def _read(self, dtype: str, array: str, offset: int, index: str | None = None) -> str:
+        values = self._numbers[array]
+        if index is None:
+            return self._define(_literal(values[offset].item(), dtype))
+        if is_interpreting():
+            return self._load_from_host(values[offset:], dtype, index)
+        if len(values) - offset <= LANES:
+            return self._shuffle(values[offset:].tolist(), dtype, index)
+        size, items = values.itemsize, ",".join(map(str, values.view(f"u{values.itemsize}")))
+        declaration = f".global .align {size} .u{8 * size} entries[{len(values)}] = {{{items}}};"
+        start = self._define(_asm(f"{{ {declaration} mov.u64 $0, entries; }}", "int64"))
+        load = f"mad.wide.u32 a, $2, {size}, $1; ld.global.nc.u{8 * size} $0, [a+{offset * size}];"
+        operands = (start, "int64"), (index, "int32")
+        return self._define(_asm(f"{{ .reg .u64 a; {load} }}", dtype, *operands))
+
+    def _shuffle(self, values: list[float], dtype: str, index: str) -> str:
+        lane = self._define(_asm("mov.u32 $0, %laneid;", "int32"))
+        held = self._define(_literal(values[0], dtype))
+        for place, value in enumerate(values[1:], 1):
+            held = self._define(f"tl.where({lane} == {place}, {_literal(value, dtype)}, {held})")
+        # It is called impure so that no compiler moves it into a divergent branch.
+        operands = (held, dtype), (index, "int32")
+        return self._define(_asm(_SHUFFLES[dtype], dtype, *operands, is_pure=False))
+
+    def _load_from_host(self, values: Any, dtype: str, index: str) -> str:
+        if len(values) <= LANES:
+            values, index = np.resize(values, LANES), f"({index} & {LANES - 1})"
+        values = np.ascontiguousarray(values, dtype)
+        address = _interpreted_arrays.setdefault(values.tobytes(), values).ctypes.data
+        start = f"{_literal(address, 'int64')}.to(tl.pointer_type(tl.{dtype}))"
+        return self._define(f"tl.load({start} + {index})")

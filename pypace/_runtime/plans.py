@@ -31,6 +31,9 @@ class PlanTensors:
     make: ClassVar[Callable[[Plans, str], Any]]
     """Set by the PyTorch operators."""
 
+    makers: ClassVar[dict[str, Callable[[Plans], Any]]] = {}
+    """By name, for attributes that layers above those operators need."""
+
     def __init__(self, plans: Plans) -> None:
         self._plans = weakref.ref(plans)
 
@@ -38,7 +41,8 @@ class PlanTensors:
         plans = None if name.startswith("_") else self._plans()
         if plans is None:
             raise AttributeError(name)
-        return vars(self).setdefault(name, PlanTensors.make(plans, name))
+        maker = PlanTensors.makers.get(name)
+        return vars(self).setdefault(name, maker(plans) if maker else PlanTensors.make(plans, name))
 
     @not_traced
     def fill(self, name: str) -> None:

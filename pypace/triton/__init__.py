@@ -22,8 +22,6 @@ from pypace._table import Table
 
 __all__ = ["function"]
 
-MAX_COEFFS = 1 << 12
-
 
 def function(table: Table) -> Any:
     """The table as a `@triton.jit` function `f(x)`, which gives the table's own bits.
@@ -33,13 +31,13 @@ def function(table: Table) -> Any:
     take it as a global or as a `tl.constexpr` argument.
 
     Raises:
-        ValueError: The table has more than 4,096 coefficients.
+        ValueError: The table has more than 65,536 coefficients.
     """
     if not isinstance(table, Table):
         raise TypeError(
             f"table is a {type(table).__name__}; expected a Table, such as pypace.fit('gelu')"
         )
-    require_printable(table.definition, "Triton", MAX_COEFFS)
+    require_printable(table.definition)
     branches = "el".join(
         f"if x.dtype == tl.{dtype}:\n{textwrap.indent(_branch(table.definition, dtype), '    ')}\n"
         for dtype in CODES

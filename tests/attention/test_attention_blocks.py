@@ -17,11 +17,12 @@ from attention_cases import (
     tensors,
     with_gradients,
 )
-from pypace.torch._attention import attention, attention_with, blocks
+from pypace.torch._attention import attention, attention_with, blocks, replays
 
 
 @pytest.fixture(params=["one block", "many blocks"])
 def _blocks(request, monkeypatch):
+    replays.REPLAYS.clear()
     if request.param == "many blocks":
         monkeypatch.setitem(blocks.MOST_SCORES, "cpu", 40)
         monkeypatch.setitem(blocks.MOST_QUERIES, "cpu", 3)
@@ -101,6 +102,15 @@ def test_dropout_is_the_same_forward_and_backward():
     assert len((weights == 0).unique(dim=0)) == 64
     assert_close(value.grad, weights.T)
     assert not attention(zeros, zeros, value, dropout_p=1, **fitted()).any()
+
+
+def test_a_repeated_call_heeds_its_own_tensors_and_settings():
+    q, k, v = tensors((1, 4, 3, 4), (1, 2, 5, 4), (1, 2, 5, 4))
+    mask = boolean_mask(1, 1, 3, 5)
+    for inputs in ([q, k, k, mask], [-q, k, v, ~mask], [q, v, k, mask.double()]):
+        for options in (fitted(), fitted(3, 1), {"scale": 2, "is_causal": True, **fitted()}):
+            results = (f(*inputs, enable_gqa=True, **options) for f in (attention, reference))
+            assert_close(*results)
 
 
 def test_autograd_keeps_no_scores():

@@ -12,8 +12,9 @@ pytest.importorskip("triton", minversion="3.6")
 
 import pypace
 from attention_cases import additive_mask, boolean_mask, fitted, reference, tensors, with_gradients
-from pypace.torch._attention import attention, operator
-from pypace.torch._attention.fused import launch, tables
+from pypace._inline.nodes import argument
+from pypace.torch._attention import attention, operator, replays
+from pypace.torch._attention.fused import launch, quick_exp, tuning
 from triton_kernels import (
     DEVICE,
     IS_INTERPRETING,
@@ -31,14 +32,16 @@ def pretend(monkeypatch, is_hopper):
     """Sends tensors on the CPU down the fused path."""
     monkeypatch.setattr(operator, "_kernels", lambda device: launch)
     monkeypatch.setattr(operator, "_fused", operator._fused.__wrapped__)
-    monkeypatch.setattr(launch, "gpu_of", lambda device: launch.Gpu(is_hopper, 3))
+    monkeypatch.setattr(launch, "gpu_of", lambda device: tuning.Gpu(is_hopper, 3))
 
 
 @pytest.fixture(autouse=True)
 def _interpreter(monkeypatch):
-    monkeypatch.setattr(launch, "_FEWEST_KEYS_TO_SPLIT", 200)
+    replays.REPLAYS.clear()
+    monkeypatch.setattr(tuning, "FEWEST_KEYS_TO_SPLIT", 200)
+    monkeypatch.setattr(tuning, "FEWEST_SCORES_FOR_DESCRIPTORS", 200 * 200)
     if IS_INTERPRETING:
-        pretend(monkeypatch, is_hopper=False)
+        pretend(monkeypatch, is_hopper=True)
 
 
 def _uneven(pieces, degree, dtype="float32"):
@@ -53,7 +56,8 @@ def _uneven(pieces, degree, dtype="float32"):
 TABLES = {
     "even": fitted,
     "odd": lambda: fitted(3, 1),
-    "uneven": lambda: _uneven(40, 2),
+    "uneven": lambda: _uneven(16, 2),
+    "many": lambda: _uneven(40, 1),
     "float64": lambda: _uneven(3, 2, "float64"),
     "hardware": lambda: fitted(8, 2, arithmetic="pace", dtype="float16"),
     "bounded": lambda: {
@@ -180,6 +184,16 @@ def test_the_general_path_gives_higher_derivatives_with_the_same_dropout():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("keys", [50, 300])
+def test_a_repeated_call_reads_its_own_tensors(keys):
+    q, k, v = tensors(*shapes(1, keys, 64, 64, 4, 2), dtype=torch.bfloat16)
+    mask = boolean_mask(1, 1, 1, keys)
+    for inputs in ([q, k, k, mask], [-q, k, v, ~mask], [q, v, k, mask]):
+        check(inputs, with_backward=False, enable_gqa=True, **fitted())
+    assert replays.REPLAYS
+
+
+@pytest.mark.gpu
 @pytest.mark.pooled
 @pytest.mark.parametrize("queries", [1, 100])
 def test_in_a_cuda_graph(queries):
@@ -204,8 +218,10 @@ def test_in_the_interpreter():
 @not_interpreted
 @pytest.mark.parametrize(("pieces", "degree"), [(1, 3), (3, 0), (4, 1), (8, 2), (16, 3)])
 def test_a_fitted_exp_needs_no_search(pieces, degree):
-    assert tables._repeated_piece(fitted(pieces, degree)["exp"].definition)
-    assert pieces == 1 or not tables._repeated_piece(_uneven(pieces, degree)["exp"].definition)
+    gap, uneven = argument("gap", "float32"), _uneven(pieces, degree)["exp"].definition
+    assert quick_exp.repeated_piece(fitted(pieces, degree)["exp"].definition, gap, gap)
+    assert pieces == 1 or not quick_exp.repeated_piece(uneven, gap, gap)
+    assert quick_exp.even_cells(uneven, gap, gap)
 
 
 @not_interpreted
@@ -213,12 +229,12 @@ def test_a_fitted_exp_needs_no_search(pieces, degree):
 def test_the_kernels_compile(capability, kind, monkeypatch):
     compiled = []
 
-    def warm_up(kernel, device, grid, arguments, warps, stages):
-        compiled.append(kernel.warmup(*arguments, grid=grid, num_warps=warps, num_stages=stages))
+    def warm_up(kernel, grid, tiling, *arguments):
+        compiled.append(kernel.warmup(*arguments, *tiling[:2], grid=grid, **tiling.options()))
 
     pretend(monkeypatch, is_hopper=capability == 90)
     monkeypatch.setattr(launch, "run", warm_up)
-    q, k, v, mask = tensors(*shapes(16, 256, 64, 64), (16, 256), dtype=torch.bfloat16)
+    q, k, v, mask = tensors(*shapes(16, 4096, 64, 64), (16, 4096), dtype=torch.bfloat16)
     with compiling_for(capability):
         attention(q, k, v, mask > 0, **TABLES[kind]())
         with_gradients(functools.partial(attention, dropout_p=0.1, **TABLES[kind]()), q, k, v, mask)

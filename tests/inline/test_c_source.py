@@ -100,5 +100,5 @@ def test_a_name_that_c_cannot_have_is_refused_or_mended(name):
 def test_other_refusals():
     with pytest.raises(ValueError, match="language is 'rust'"):
         RELU.source("relu", language="rust")
-    with pytest.raises(ValueError, match="the limit in C is 65536"):
+    with pytest.raises(ValueError, match="the limit is 65536"):
         pypace.Table(np.ones((2**16, 2)), np.arange(2**16 + 1)).source("large")

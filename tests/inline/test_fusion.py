@@ -55,16 +55,16 @@ def test_forward_and_backward_have_the_operators_bits(device, dtype, cases):
     x = torch.stack([torch.from_numpy(oracle.wide(row)) for row in rows])
 
     def model(x):
-        return [function(row) for function, row in zip(functions, x, strict=True)]
+        return [function(-row) for function, row in zip(functions, x, strict=True)]
 
-    x = x.to(device, getattr(torch, dtype))
+    x = -x.to(device, getattr(torch, dtype))
     results, codes = run_and_get_code(values_and_gradients, torch.compile(model, fullgraph=True), x)
     assert len(codes) == 2
     assert not any("= torch.ops.pypace" in code for code in codes)
     assert_same(results, values_and_gradients(model, x))
 
 
-def test_one_kernel_serves_all_tables_of_a_size_and_a_large_one_stays_an_operator(rng):
+def test_one_kernel_serves_all_tables_of_a_size_and_a_large_or_lone_one_stays_an_operator(rng):
     def model(table, x):
         return table(x + 1) * 2 + x
 
@@ -82,16 +82,20 @@ def test_one_kernel_serves_all_tables_of_a_size_and_a_large_one_stays_an_operato
         with torch.compiler.set_stance("fail_on_recompile"):
             for table in (table_with(4), table_with(4, [1, 2, 3, 4])):
                 assert_same([compiled(table, x)], [model(table, x)])
-        _, (code,) = run_and_get_code(torch.compile(lambda t, x: t(x)), table_with(500), x)
-        assert "= torch.ops.pypace.evaluate.default" in code
+        for function, table in [(model, table_with(500)), (lambda t, x: t(x.T), table_with(4))]:
+            x = x.reshape(10, 10)
+            y, (code,) = run_and_get_code(torch.compile(function, dynamic=False), table, x)
+            assert "= torch.ops.pypace.evaluate.default" in code
+            assert_same([y], [function(table, x)])
 
 
 def test_a_modules_numbers_are_read_afresh_and_trained():
     module, x = PwPA(table_of("cubics"), trainable=True), torch.linspace(-3, 3, 100)
-    compiled = torch.compile(module, fullgraph=True)
+    compiled = torch.compile(lambda x: module(x + 0.5), fullgraph=True)
     for _ in range(2):
         results = [
-            (y := f(x), *torch.autograd.grad(y.sum(), module.coeffs)) for f in (compiled, module)
+            (y := f(x), *torch.autograd.grad(y.sum(), module.coeffs))
+            for f in (compiled, lambda x: module(x + 0.5))
         ]
         torch.testing.assert_close(*results)
         module.coeffs.data += 1

@@ -89,8 +89,8 @@ def test_it_compiles(capability, case, dtype):
 def test_refusals():
     with pytest.raises(TypeError, match="expected a Table"):
         function("gelu")
-    with pytest.raises(ValueError, match="the limit in Triton is 4096"):
-        function(pypace.Table(np.ones((4096, 2)), np.arange(4097)))
+    with pytest.raises(ValueError, match="the limit is 65536"):
+        function(pypace.Table(np.ones((2**16, 2)), np.arange(2**16 + 1)))
     x = torch.empty(1, dtype=torch.int32)
     with compiling_for(90), pytest.raises(triton.CompilationError) as error:
         apply.warmup(x, x, 5, RELU, 128, grid=(1,))

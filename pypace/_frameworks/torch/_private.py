@@ -172,7 +172,8 @@ def unwrapped(vector: torch.Tensor) -> tuple[torch.Tensor, int]:
 def inductor() -> SimpleNamespace | None:
     """What it takes to give an operator a loop body of its own. None if a name has gone."""
     missing = object()
-    names = "lowering:register_lowering", "ir:Pointwise", "ir:sympy", "virtualized:ops"
+    names = ["lowering:register_lowering", "lowering:fallback_handler", "ir:Pointwise", "ir:sympy"]
+    names += "virtualized:ops", "virtualized:V"
     found = {name.split(":")[1]: _find(f"torch._inductor.{name}", missing) for name in names}
     return None if any(value is missing for value in found.values()) else SimpleNamespace(**found)
 

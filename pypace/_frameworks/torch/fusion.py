@@ -40,7 +40,7 @@ def _choose(*arguments: Any) -> Tensor:
         description = description.of_arrays(type_of(table), type_of(points))
         if inductor.is_quicker(description, dtype_name(x.dtype), x.device.type):
             numbers = inductor.traced_flat_numbers(description, x, arrays)
-    if can_fuse and numbers is not None and inductor.register(_inline):
+    if can_fuse and numbers is not None and inductor.register(_inline, evaluate.overload):
         return _inline(*arguments[:-1], numbers, description.to_text())  # type: ignore[no-any-return]
     return evaluate.overload(*arguments[:-1])  # type: ignore[no-any-return]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,6 @@ from pypace._spec.description import Description, from_text
 # Up to these sizes fusing is quicker than the operator. A GPU bisects, and a CPU scans.
 _MOST_PIECES_ON_GPU, _HIGHEST_DEGREE_ON_GPU = 64, 7
 _MOST_COEFFS_ON_CPU = 64
-SCAN_COEFFS = [0]
 
 _OPERATIONS = {
     **{name: name for name in ("add", "sub", "mul", "lt", "le", "eq", "ne", "abs", "fma")},
@@ -77,13 +76,13 @@ def traced_flat_numbers(description: Description, x: Tensor, arrays: Sequence[An
 
 
 @functools.cache
-def register(overload: Any) -> bool:
+def register(overload: Any, operator: Any) -> bool:
     """Registers the lowering of `evaluate_inline`, and says whether this PyTorch has the means."""
     with _private.unwatched():
         inductor = _private.inductor()
     if inductor is not None:
         inductor.register_lowering(overload, type_promotion_kind=None)(
-            functools.wraps(_lower)(functools.partial(_lower, inductor))
+            functools.wraps(_lower)(functools.partial(_lower, inductor, operator))
         )
     return inductor is not None
 
@@ -98,11 +97,28 @@ def _expression(description: Description, x_dtype: str, order: int, has_gate: bo
     return round_to(y, x_dtype)
 
 
-def _lower(inductor: Any, x: Any, gate: Any, *arguments: Any) -> Any:
-    """`evaluate_inline` as a loop body in Inductor's own operations."""
+def _has_neighbours(node: Any) -> bool:
+    """Whether a node of the graph has any other to be fused with."""
+
+    def is_loop(other: Any, onward: Callable[[Any], Any]) -> bool:
+        if getattr(other.target, "is_view", False) or other.target is torch.ops.aten.reshape.default:
+            return any(is_loop(further, onward) for further in onward(other))
+        tags = {*getattr(other.target, "tags", ())} & {torch.Tag.pointwise, torch.Tag.reduction}
+        return bool(tags) or other.target is node.target
+
+    inputs = [given for given in node.args[:2] if given is not None]
+    return any(is_loop(other, lambda view: view.args[:1]) for other in inputs) or any(
+        is_loop(other, lambda view: view.users) for other in node.users
+    )
+
+
+def _lower(inductor: Any, operator: Any, x: Any, gate: Any, *arguments: Any) -> Any:
+    """`evaluate_inline` as a loop body in Inductor's own operations. Alone, `operator` is quicker."""
+    if not _has_neighbours(inductor.V.graph.current_node):
+        return inductor.fallback_handler(operator, add_to_fallback_set=False)(x, gate, *arguments[:-2])
     order, _role, numbers, text = arguments[-4:]
     description, ops, device, dtype = from_text(text), inductor.ops, x.get_device(), x.get_dtype()
-    scans = device.type == "cpu" or description.pieces * (description.degree + 1) <= SCAN_COEFFS[0]
+    scans = device.type == "cpu"
     y = _expression(description, dtype_name(dtype), order, gate is not None, scans)
     sizes = _sizes(description)
     starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))

@@ -75,8 +75,10 @@ def checked(
     return Operands(query, key, value, mask), Options(scale, float(dropout_p), diagonal)
 
 
-def with_seeds(operands: Operands) -> Operands:
+def with_seeds(operands: Operands, options: Options) -> Operands:
     """The operands with fresh seeds, from which any block can work out its dropout at any time."""
+    if not options.dropout:
+        return operands
     query, key = operands[:2]
     query_seeds, key_seeds = (
         torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=query.device) | 1
@@ -85,10 +87,10 @@ def with_seeds(operands: Operands) -> Operands:
     return Operands(*operands[:4], query_seeds, key_seeds)
 
 
-def storage_order(query: Tensor) -> list[int]:
-    """The result's dimensions, outermost first. Heads stay where the query has them."""
-    swapped = query.ndim == 4 and query.stride(2) > query.stride(1) > 0
-    return [0, 2, 1, 3] if swapped else list(range(query.ndim))
+def has_inner_heads(query: Tensor) -> bool:
+    """Whether the query is (batch, length, heads, width) in memory. So is the result, then."""
+    strides = query.stride()
+    return len(strides) == 4 and strides[2] > strides[1] > 0
 
 
 def is_autocasting(x: Tensor) -> bool:

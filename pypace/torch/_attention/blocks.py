@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypace.torch._attention.arguments import Operands, Options, is_autocasting, storage_order
+from pypace.torch._attention.arguments import Operands, Options, has_inner_heads, is_autocasting
 from pypace.torch._attention.recompute import recomputed
 
 Softmax = Callable[[Tensor], Tensor]
@@ -32,9 +32,9 @@ def is_one_block(operands: Operands) -> bool:
     return scores <= MOST_SCORES.get(query.device.type, math.inf)
 
 
-def attend_at_once(operands: Operands, options: Options, softmax: Softmax) -> Tensor:
+def attend_at_once(options: Options, softmax: Softmax, *operands: Any) -> Tensor:
     """Attention as one block, whatever its size."""
-    return _finished(_attend(options, softmax, *_widened(operands))[0], operands.query)
+    return _finished(_attend(options, softmax, *_widened(Operands(*operands)))[0], operands[0])
 
 
 def attend_in_blocks(
@@ -42,7 +42,7 @@ def attend_in_blocks(
 ) -> Tensor:
     """Attention in memory that is linear in the length; with `recompute`, backward too."""
     if is_one_block(operands):
-        return attend_at_once(operands, options, softmax)
+        return attend_at_once(options, softmax, *operands)
     device, keys = operands.query.device.type, operands.key.shape[-2]
     queries = min(max(MOST_SCORES[device] // keys, FEWEST_QUERIES), MOST_QUERIES[device])
     queries = min(queries, operands.query.shape[-2])
@@ -70,10 +70,11 @@ def _widened(operands: Operands) -> Operands:
 
 
 def _finished(result: Tensor, query: Tensor) -> Tensor:
-    order = storage_order(query)
-    if order == sorted(order):
-        return result.to(query.dtype).contiguous()
-    return result.to(query.dtype).permute(order).contiguous().permute(order)
+    if result.dtype != query.dtype:
+        result = result.to(query.dtype)
+    if has_inner_heads(query):
+        return result.transpose(1, 2).contiguous().transpose(1, 2)
+    return result.contiguous()
 
 
 def _size(tensor: Tensor | None, dim: int) -> int:
@@ -138,12 +139,16 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def _grouped_product(rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`, where each head of the matrix serves a group of the rows' heads."""
-    groups = _size(matrix, -3)
-    if rows.ndim < 3 or rows.shape[-3] == groups:
+    shape, matrix_shape, groups = rows.shape, matrix.shape, _size(matrix, -3)
+    if len(shape) < 3 or not groups:
         return rows @ matrix
-    *leading, heads, length, width = rows.shape
-    product = rows.reshape(*leading, groups, heads // groups * length, width) @ matrix
-    return product.reshape(*leading, heads, length, matrix.shape[-1])
+    grouped = shape[-3] // groups * shape[-2], shape[-1]
+    if len(shape) == len(matrix_shape) == 4 and shape[0] == matrix_shape[0]:
+        # This spares a small call the time that matmul takes to find out the same.
+        product = torch.bmm(rows.reshape(shape[0] * groups, *grouped), matrix.flatten(0, 1))
+    else:
+        product = rows.reshape(*shape[:-3], groups, *grouped) @ matrix
+    return product.view(*shape[:-1], matrix_shape[-1])
 
 
 def _masked(

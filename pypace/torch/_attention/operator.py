@@ -27,10 +27,10 @@ from pypace._frameworks.torch.autograd import need_grad
 from pypace._frameworks.torch.sharded import is_sharded
 from pypace._functions import plans_for, softmax
 from pypace._io import table_file
-from pypace._runtime.compilers import not_traced
+from pypace._runtime.plans import Plans, PlanTensors
 from pypace._table import Table
 from pypace.torch._attention import blocks
-from pypace.torch._attention.arguments import Operands, Options, storage_order
+from pypace.torch._attention.arguments import Operands, Options, has_inner_heads
 from pypace.torch._attention.recompute import gradients
 
 _WIDEST_HEAD = 256
@@ -40,18 +40,18 @@ _OPERANDS = (
 _SETTINGS = "str exp, str reciprocal, float scale, float dropout, SymInt? diagonal"
 
 
-@not_traced
-def _spell(plans: Any) -> None:
-    fields = table_file.spell(table_file.Contents(plans.definition, None, None))
-    plans.tensors.text = json.dumps(fields)
+def _spell(plans: Plans) -> str:
+    return json.dumps(table_file.spell(table_file.Contents(plans.definition, None, None)))
+
+
+PlanTensors.makers["text"] = _spell
 
 
 def text_of(table: Table, role: str) -> str:
     """The table as the operator takes it. As it is an attribute, a compiled graph checks it."""
-    plans = plans_for(table, role)
-    if torch.compiler.is_dynamo_compiling() or "text" not in vars(plans.tensors):
-        _spell(plans)
-    return plans.tensors.text  # type: ignore[no-any-return]
+    attributes = plans_for(table, role).tensors
+    attributes.fill("text")
+    return attributes.text  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,7 +100,7 @@ def needs_composition(*tensors: Any) -> bool:
     """Whether only PyTorch's own operators will do: under a transform, or for a tensor subclass."""
     if is_watched():
         return is_transforming() or in_forward_mode() or is_sharded(tensors[0])
-    return not have_memory(tensors)
+    return not have_memory(tensors) or any(t is not None and t.is_neg() for t in tensors)
 
 
 def in_four_dimensions(operands: Operands) -> Operands:
@@ -122,9 +122,9 @@ def in_four_dimensions(operands: Operands) -> Operands:
     return Operands(query, key, value, None if mask is None else batched(mask, True))
 
 
-def _empty_result(query: Tensor, value: Tensor) -> Tensor:
+def empty_result(query: Tensor, value: Tensor) -> Tensor:
     batch, heads, length, _ = query.shape
-    if storage_order(query)[1] == 2:
+    if has_inner_heads(query):
         width = value.shape[3]
         strides = length * heads * width, width, heads * width, 1
         return query.new_empty_strided((batch, heads, length, width), strides)
@@ -143,7 +143,7 @@ def _in_blocks(exp: str, reciprocal: str, options: Options, *operands: Any) -> t
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, (exp, reciprocal, *options, keeps) = Operands(*arguments[:6]), arguments[6:]
-    result = _empty_result(operands.query, operands.value)
+    result = empty_result(operands.query, operands.value)
     statistics = _empty_statistics(operands.query, keeps)
     if fused := fused_for(operands, exp, reciprocal):
         fused.attend(operands, Options(*options), result, statistics if keeps else None)
@@ -154,7 +154,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _empty_result(arguments[0], arguments[2]), _empty_statistics(arguments[0], arguments[-1])
+    return empty_result(arguments[0], arguments[2]), _empty_statistics(arguments[0], arguments[-1])
 
 
 def _backward(grad: Tensor, result: Tensor, statistics: Tensor, *arguments: Any) -> list[Tensor]:
@@ -164,7 +164,7 @@ def _backward(grad: Tensor, result: Tensor, statistics: Tensor, *arguments: Any)
     fused = statistics.numel() and fused_for(operands, exp, reciprocal)
     # The kernel adds a bias's gradient up in no fixed order.
     if fused and not (wants_mask and torch.are_deterministic_algorithms_enabled()):
-        fused.differentiate(operands, Options(*options), result, statistics, grad, *grads)
+        fused.differentiate(operands, Options(*options), [result, statistics], grad, grads)
         return grads
     function = functools.partial(_in_blocks, exp, reciprocal, Options(*options))
     # Inside an operator's kernel autograd is off. What turns it on does so for autocast too.

@@ -26,11 +26,9 @@ def scratch_size(rows: int, spans: int, span: int, value_width: int) -> int:
 
 
 @triton.jit
-def _scratch(
-    scratch: tl.tensor, size: tl.tensor, rows: tl.tensor, spans: tl.tensor, span: tl.tensor
-) -> tl.tuple:
+def _scratch(scratch: View, rows: tl.tensor, spans: tl.tensor, span: tl.tensor) -> tl.tuple:
     """A key head's count of finished spans, and for each row its maxima, sums, scores and parts."""
-    finished = scratch + tl.program_id(0).to(tl.int64) * size
+    finished = scratch.data + tl.program_id(0).to(tl.int64) * scratch.head
     maxima = finished + 16
     scores = maxima + 2 * rows * MOST_SPANS
     return finished, maxima, maxima + rows * MOST_SPANS, scores, scores + rows * spans * span
@@ -41,8 +39,7 @@ def score(
     query: View,
     key: View,
     mask: "View | None",
-    scratch: tl.tensor,
-    size: tl.tensor,
+    scratch: View,
     span: tl.tensor,
     key_heads: tl.tensor,
     group: tl.tensor,
@@ -56,7 +53,7 @@ def score(
 ) -> None:
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     place, spans, row_count = tl.program_id(1), tl.num_programs(1), group * query_count
-    finished, maxima, _, stored, _ = _scratch(scratch, size, row_count, spans, span)
+    finished, maxima, _, stored, _ = _scratch(scratch, row_count, spans, span)
     rows = tl.arange(0, ROWS)[:, None]
     live = rows < row_count
     heads = key_head * group + tl.where(live, rows // query_count, 0)
@@ -81,8 +78,7 @@ def score(
 def weigh(
     value: View,
     result: View,
-    scratch: tl.tensor,
-    size: tl.tensor,
+    scratch: View,
     span: tl.tensor,
     key_heads: tl.tensor,
     group: tl.tensor,
@@ -96,7 +92,7 @@ def weigh(
 ) -> None:
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     place, spans, row_count = tl.program_id(1), tl.num_programs(1), group * query_count
-    finished, maxima, totals, stored, parts = _scratch(scratch, size, row_count, spans, span)
+    finished, maxima, totals, stored, parts = _scratch(scratch, row_count, spans, span)
     rows, places = tl.arange(0, ROWS)[:, None], tl.arange(0, MOST_SPANS)[None, :]
     live = rows < row_count
     each = tl.load(maxima + rows * MOST_SPANS + places, live & (places < spans), -INFINITY)

@@ -12,71 +12,43 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from pypace._frameworks.torch._private import current_device
 from pypace._spec.definition import Definition
 from pypace.torch._attention.arguments import Operands, Options
-from pypace.torch._attention.fused import backward, decoding, forward, tables
+from pypace.torch._attention.fused import backward, decoding, forward, tables, tuning
 from pypace.torch._attention.fused.tiles import View, padded
+from pypace.torch._attention.fused.tuning import Tiling
 
 
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+class Launch(NamedTuple):
+    """A launch that has been made."""
 
+    kernel: Any
+    grid: tuple[int, int]
+    arguments: tuple[Any, ...]
+    compiled: Any
 
-# By kernel, then by the widest head that each serves. These are the quickest on an H100.
-_HOPPER_TILINGS = {
-    forward.attend: {128: Tiling(64, 64, 4, 3)},
-    backward.for_queries: {128: Tiling(64, 64, 4, 2)},
-    backward.for_keys: {64: Tiling(64, 64, 4, 2), 128: Tiling(32, 64, 4, 3)},
-}
-# These fit the 99 KiB of shared memory that every GPU since Ampere has.
-_TILINGS = {
-    forward.attend: {128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)},
-    backward.for_queries: {128: Tiling(64, 32, 4, 2), 256: Tiling(64, 16, 4, 1)},
-    backward.for_keys: {128: Tiling(32, 64, 4, 2), 256: Tiling(16, 64, 8, 1)},
-}
-
-# Splitting the keys takes a second launch, which pays from so many keys in a head, or in all.
-_FEWEST_KEYS_TO_SPLIT, _FEWEST_PRODUCTS_TO_SPLIT = 2048, 1 << 19
-_MOST_DECODING_QUERIES, _MOST_DECODING_ROWS = 16, 64
-_FEWEST_SCORES_FOR_DESCRIPTORS = 1 << 25
-DECODING = {"programs": 2, "bytes": 16384, "warps": 4, "stages": 3}
-
-
-class Gpu(NamedTuple):
-    is_hopper: bool
-    multiprocessors: int
+    @property
+    def can_repeat(self) -> bool:
+        """Whether the tensors' addresses stand only in their views."""
+        return not any(isinstance(argument, TensorDescriptor) for argument in self.arguments)
 
 
 @functools.cache
-def gpu_of(device: int) -> Gpu:
+def gpu_of(device: int) -> tuning.Gpu:
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.major == 9, properties.multi_processor_count)
+    return tuning.Gpu(properties.major == 9, properties.multi_processor_count)
 
 
-@functools.cache
-def _tiling(kernel: Any, width: int, is_hopper: bool) -> Tiling:
-    choices = [*(_HOPPER_TILINGS[kernel].items() if is_hopper else ()), *_TILINGS[kernel].items()]
-    return next(tiling for widest, tiling in choices if width <= widest)
-
-
-def run(
-    kernel: Any,
-    device: int,
-    grid: tuple[int, int],
-    arguments: tuple[Any, ...],
-    warps: int,
-    stages: int,
-) -> Any:
+def run(kernel: Any, grid: tuple[int, int], tiling: Tiling, *arguments: Any) -> Launch:
+    """A kernel's first argument is a view, and its last two are the tile's sizes."""
+    device = arguments[0].data.get_device()
     if device >= 0 and device != current_device():
         with torch.cuda.device(device):
-            return run(kernel, device, grid, arguments, warps, stages)
-    # A score must come out the same in every kernel, or it would not equal its row's maximum.
-    return kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=False)
+            return run(kernel, grid, tiling, *arguments)
+    arguments += tiling.queries, tiling.keys
+    return Launch(kernel, grid, arguments, kernel[grid](*arguments, **tiling.options()))
 
 
-def _view(tensor: Tensor | None) -> View | None:
-    return None if tensor is None else View(tensor, *tensor.stride())
+def _view(tensor: Tensor) -> View:
+    return View(tensor, *tensor.stride())
 
 
 def _broadcast_view(tensor: Tensor | None) -> View | None:
@@ -86,62 +58,50 @@ def _broadcast_view(tensor: Tensor | None) -> View | None:
     return View(tensor, *[stride if size > 1 else 0 for size, stride in pairs])
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    """Whether each row is contiguous, and starts at a multiple of 16 bytes."""
+def _descriptor(tensor: Tensor, rows: int) -> TensorDescriptor | None:
+    """The copy engine needs contiguous rows that start at multiples of 16 bytes."""
     *outer, inner = tensor.stride()
-    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(s and s % 8 == 0 for s in outer)
+    if inner != 1 or tensor.data_ptr() % 16 or not all(s and s % 8 == 0 for s in outer):
+        return None
+    return TensorDescriptor.from_tensor(tensor, [1, 1, rows, padded(tensor.shape[-1])])
 
 
 class _Call:
-    """The arguments that the forward and backward kernels share."""
+    """A call's sizes, and the arguments that its kernels share."""
 
     def __init__(self, operands: Operands, options: Options) -> None:
         query, key, value, mask, query_seeds, key_seeds = operands
         self.batch, self.heads, self.queries, width = query.shape
         _, self.key_heads, self.keys, value_width = value.shape
-        self.device = query.get_device()
-        self.gpu = gpu_of(self.device)
+        self.gpu, self.group = gpu_of(query.get_device()), self.heads // self.key_heads
+        self.scores = self.batch * self.heads * self.queries * self.keys
+        self.widths, self.widest = (width, value_width), max(width, value_width)
+
         dropout = None
         if query_seeds is not None:
             dropout = query_seeds, *query_seeds.stride()[:2], key_seeds, options.least_kept
         self.inputs = _view(query), _view(key), _view(value), _broadcast_view(mask), dropout
-        self.group = self.heads // self.key_heads
         diagonal = self.keys if options.diagonal is None else options.diagonal
         self.limits = self.queries, self.keys, diagonal
-        self.sizes = self.heads, self.group, *self.limits, options.scale, options.kept_scale
         # Where it can, a kernel leaves the scale to the exp, which multiplies in any case.
-        scales = not 2**-30 < options.scale < 2**30 or (
-            mask is not None and mask.dtype != torch.bool
-        )
-        self.constants = scales, width, value_width
+        has_bias = mask is not None and mask.dtype != torch.bool
+        scales = has_bias or not 2**-30 < options.scale < 2**30
+        numbers = *self.limits, options.scale, options.kept_scale
+        self.rest = self.heads, self.group, *numbers, scales, *self.widths
 
-    def is_decoding(self) -> bool:
-        if self.queries > _MOST_DECODING_QUERIES or self.group * self.queries > _MOST_DECODING_ROWS:
-            return False
-        products = self.batch * self.heads * self.keys
-        return self.keys >= _FEWEST_KEYS_TO_SPLIT or products >= _FEWEST_PRODUCTS_TO_SPLIT
-
-    def tiling(self, kernel: Any) -> Tiling:
-        return _tiling(kernel, max(self.constants[1:]), self.gpu.is_hopper)
+    def tiling(self, kernel: str) -> Tiling:
+        return tuning.tiling_of(kernel, self.widest, self.gpu.is_hopper)
 
     def descriptors(self, rows: int, *tensors: Tensor) -> list[TensorDescriptor | None]:
-        """What lets the copy engine fetch tiles of each tensor, where it can and that pays."""
-        scores = self.batch * self.heads * self.queries * self.keys
-        if not self.gpu.is_hopper or scores < _FEWEST_SCORES_FOR_DESCRIPTORS:
-            return [None] * len(tensors)
-        return [
-            TensorDescriptor.from_tensor(tensor, [1, 1, rows, padded(tensor.shape[-1])])
-            if _is_aligned(tensor)
-            else None
-            for tensor in tensors
-        ]
+        pays = self.gpu.is_hopper and self.scores >= tuning.FEWEST_SCORES_FOR_DESCRIPTORS
+        return [_descriptor(tensor, rows) if pays else None for tensor in tensors]
 
     def query_tiles(self, tiling: Tiling) -> tuple[int, int]:
         return self.batch * self.heads * -(-self.queries // tiling.queries), 1
 
 
 def for_tables(exp: Definition, reciprocal: Definition) -> Kernels | None:
-    """The kernels for these tables, or None if they are too large for them."""
+    """The kernels for these tables, or None if one is too large to print."""
     functions = tables.exp_function(exp), tables.reciprocal_function(reciprocal)
     return None if any(function is None for function in functions) else Kernels(*functions)
 
@@ -153,108 +113,63 @@ class Kernels(NamedTuple):
     reciprocal: Any
 
     def attend(
-        self, operands: Operands, options: Options, result: Tensor, statistics: Tensor | None
-    ) -> None:
+        self, operands: Operands, options: Options, result: Tensor, statistics: Tensor | None = None
+    ) -> list[Launch]:
         """Fills the result, and the statistics that a backward pass needs if they are given."""
         call = _Call(operands, options)
-        if statistics is None and not options.dropout and call.is_decoding():
-            self._decode(call, options, result)
-            return
-        tiling = call.tiling(forward.attend)
+        is_decoding = tuning.is_decoding(call.queries, call.group, call.keys, call.scores)
+        if is_decoding and statistics is None and not options.dropout:
+            return self._decode(call, options, result)
+        tiling = call.tiling("attend")
         outputs = _view(result), None if statistics is None else _view(statistics.mT)
-        arguments = (
-            *call.inputs,
-            *outputs,
-            *call.descriptors(tiling.keys, operands.key, operands.value),
-            *call.sizes,
-            *self,
-            *call.constants,
-            *tiling[:2],
-        )
-        run(forward.attend, call.device, call.query_tiles(tiling), arguments, *tiling[2:])
+        descriptors = call.descriptors(tiling.keys, operands.key, operands.value)
+        arguments = *call.inputs, *outputs, *descriptors, *self, *call.rest
+        return [run(forward.attend, call.query_tiles(tiling), tiling, *arguments)]
 
-    def _decode(self, call: _Call, options: Options, result: Tensor) -> None:
-        query, key, value, mask, _ = call.inputs
-        _, width, value_width = call.constants
+    def _decode(self, call: _Call, options: Options, result: Tensor) -> list[Launch]:
+        (query, key, value, mask, _), (width, value_width) = call.inputs, call.widths
         pairs, rows = call.batch * call.key_heads, call.group * call.queries
-        tile = (
-            max(1 << (rows - 1).bit_length(), 16),
-            min(DECODING["bytes"] >> (max(width, value_width) - 1).bit_length(), 128),
-        )
-        spans = min(
-            max(DECODING["programs"] * call.gpu.multiprocessors // pairs, 1),
-            decoding.MOST_SPANS.value,
-        )
-        span = -(-call.keys // (spans * tile[1])) * tile[1]
-        spans = -(-call.keys // span)
-        size = decoding.scratch_size(rows, spans, span, value_width)
-        scratch = result.new_empty(pairs * size, dtype=torch.float32)
-        shared = scratch, size, span, call.key_heads, call.group
-        arguments: tuple[Any, ...] = (
-            query,
-            key,
-            mask,
-            *shared,
-            *call.limits,
-            options.scale,
-            width,
-            *tile,
-        )
-        run(
-            decoding.score,
-            call.device,
-            (pairs, spans),
-            arguments,
-            DECODING["warps"],
-            DECODING["stages"],
-        )
-        arguments = value, _view(result), *shared, *call.limits[:2], *self, value_width, *tile
-        run(
-            decoding.weigh,
-            call.device,
-            (pairs, spans),
-            arguments,
-            DECODING["warps"],
-            DECODING["stages"],
-        )
+        tiling, span = tuning.for_decoding(call.gpu, pairs, rows, call.keys, call.widest)
+        grid = pairs, -(-call.keys // span)
+        size = decoding.scratch_size(rows, grid[1], span, value_width)
+        scratch = View(result.new_empty(pairs * size, dtype=torch.float32), 0, size, 0, 1)
+        shared = scratch, span, call.key_heads, call.group, *call.limits[:2]
+        scoring = query, key, mask, *shared, call.limits[2], options.scale, width
+        return [
+            run(decoding.score, grid, tiling, *scoring),
+            run(decoding.weigh, grid, tiling, value, _view(result), *shared, *self, value_width),
+        ]
 
     def differentiate(
         self,
         operands: Operands,
         options: Options,
-        result: Tensor,
-        statistics: Tensor,
+        outputs: list[Tensor],
         grad: Tensor,
-        grad_query: Tensor,
-        grad_key: Tensor,
-        grad_value: Tensor,
-        grad_mask: Tensor | None = None,
+        grads: list[Tensor],
     ) -> None:
-        """Fills the gradients."""
-        call = _Call(operands, options)
-        if grad.stride(-1) != 1:  # such as that of a sum, which would be read an element at a time
+        """Fills `grads`: those of the query, the key, the value and perhaps the mask."""
+        call, (result, statistics) = _Call(operands, options), outputs
+        if grad.stride(-1) != 1:  # That of a sum would be read an element at a time.
             grad = grad.contiguous()
-        given = _view(statistics.mT), _view(grad), _view(torch.empty_like(statistics).mT)
-        rest = *call.sizes, self.exp, *call.constants
-
-        tiling = call.tiling(backward.for_queries)
-        arguments: tuple[Any, ...] = (
+        given = (
             *call.inputs,
-            _view(result),
-            *given,
-            _view(grad_query),
-            *call.descriptors(tiling.keys, operands.key, operands.value),
-            *rest,
-            *tiling[:2],
+            _view(statistics.mT),
+            _view(grad),
+            _view(torch.empty_like(statistics).mT),
         )
-        run(backward.for_queries, call.device, call.query_tiles(tiling), arguments, *tiling[2:])
+        rest = self.exp, *call.rest
 
-        tiling = call.tiling(backward.for_keys)
-        sums = None if grad_mask is None else torch.zeros_like(grad_mask, dtype=torch.float32)
-        outputs = _view(grad_key), _view(grad_value), _broadcast_view(sums)
-        programs = call.batch * call.key_heads * -(-call.keys // tiling.keys)
+        tiling = call.tiling("for_queries")
+        descriptors = call.descriptors(tiling.keys, operands.key, operands.value)
+        arguments = *given, _view(result), _view(grads[0]), *descriptors, *rest
+        run(backward.for_queries, call.query_tiles(tiling), tiling, *arguments)
+
+        tiling = call.tiling("for_keys")
         descriptors = call.descriptors(tiling.queries, operands.query, grad)
-        arguments = *call.inputs, *given, *outputs, *descriptors, *rest, *tiling[:2]
-        run(backward.for_keys, call.device, (programs, 1), arguments, *tiling[2:])
-        if grad_mask is not None and sums is not None:
-            grad_mask.copy_(sums)
+        sums = torch.zeros_like(grads[3], dtype=torch.float32) if len(grads) > 3 else None
+        results = _view(grads[1]), _view(grads[2]), _broadcast_view(sums)
+        grid = call.batch * call.key_heads * -(-call.keys // tiling.keys), 1
+        run(backward.for_keys, grid, tiling, *given, *results, *descriptors, *rest)
+        if sums is not None:
+            grads[3].copy_(sums)
