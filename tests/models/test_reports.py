@@ -103,11 +103,11 @@ def test_hidden_states_give_no_divergence():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_spelled_out_norm_is_one_call_that_rounds_as_the_module_does(dtype):
+def test_a_spelled_out_norm_is_one_call(dtype):
     model, x = HandNorm(6).to(dtype), data().to(dtype)
     with approximate(model, **COARSE) as report:
         y = model(x)
-    assert_close(y, model.weight * pypace.rms_norm(x, rsqrt=pypace.fit("rsqrt", **COARSE)))
+    assert_equal(y, pypace.rms_norm(x, model.weight, rsqrt=pypace.fit("rsqrt", **COARSE)))
     squares = x.float().square().mean(-1).aminmax()
     assert report.ranges == {"rsqrt": pytest.approx([float(s) for s in squares], rel=1e-5)}
 

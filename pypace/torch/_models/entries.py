@@ -148,7 +148,10 @@ def _blank_entry(label: str) -> Entry:
 def _scopes_in_blocks(module: nn.Module, mode: Mode | None) -> tuple[Scope, ...]:
     key = id(module)
     scopes = [block.scopes[key] for block in thread.active_blocks() if key in block.scopes]
-    if scopes:  # The blocks may be over by the time that a checkpoint calls the module again.
+    if mode is not None and torch.is_grad_enabled():
+        mode.has_gradients = True
+    # The blocks may be over by the time that a checkpoint calls the module again.
+    if scopes and (mode is None or mode.has_gradients):
         checkpoints.carry(sys._getframe(2), functools.partial(resumer, mode))
     return tuple(scopes)
 

@@ -52,6 +52,7 @@ class Mode(TorchFunctionMode):
         scopes: The running module's: one for each block around it, innermost first.
         method: The name of the module's running method.
         marks: None until a tensor of this call is marked.
+        has_gradients: Whether they have been on in this call, so that a checkpoint can matter.
         hidden: The opaque operators that `torch.compile` met, which a report has yet to hear of.
     """
 
@@ -59,6 +60,7 @@ class Mode(TorchFunctionMode):
         super().__init__()
         self.scopes, self.method = scopes, method
         self.marks: Marks | None = None
+        self.has_gradients = torch.is_grad_enabled()
         self.hidden: tuple[str, ...] = ()
 
     def __torch_function__(

@@ -16,7 +16,10 @@ from pypace.torch._models.rules import AS_IT_IS, Call, Rescaling
 from pypace.torch._models.settings import KINDS, ROLES, Settings
 from pypace.torch._models.tables import Tables
 
-_MOST_PENDING = 256
+_AS_USUAL = contextlib.nullcontext()
+_MOST_PENDING = 64
+_MOST_WAITING = 2**13
+"""Tensors of up to this many elements are reduced many at a time, which saves launches."""
 
 
 class CallSite(NamedTuple):
@@ -35,24 +38,30 @@ class _Range:
         self._bounds: dict[tuple[torch.device, Rescaling], list[torch.Tensor]] = {}
 
     def include(self, x: torch.Tensor, rescaling: Rescaling) -> None:
+        """What is to be rescaled was computed for the report, so nothing else will change it."""
         if x.numel():
-            bounds = self._bounds.setdefault((x.device, rescaling), [])
-            bounds += x.aminmax()
-            if len(bounds) > _MOST_PENDING:
-                bounds[:] = _extremes(torch.stack(bounds))
+            pending = self._bounds.setdefault((x.device, rescaling), [])
+            can_wait = rescaling is not AS_IT_IS and x.numel() <= _MOST_WAITING
+            pending += [x] if can_wait else x.aminmax()
+            if len(pending) > _MOST_PENDING:
+                pending[:] = _extremes(_joined(pending))
 
     def values(self) -> list[torch.Tensor]:
         return [
-            rescaling.factor * torch.stack(bounds).double().cpu() ** rescaling.power
-            + rescaling.offset
+            rescaling.factor * _joined(bounds).double().cpu() ** rescaling.power + rescaling.offset
             for (_, rescaling), bounds in self._bounds.items()
         ]
 
 
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 def _extremes(values: torch.Tensor) -> list[torch.Tensor]:
     """The least and the greatest. A call that saw NaN does not hide what the others saw."""
-    ordered = values.sort().values  # NaN comes last.
-    return [ordered[0], torch.where(ordered.isnan(), ordered[0], ordered).max()]
+    is_nan = values.isnan()
+    ends = values.masked_fill(is_nan, math.inf).min(), values.masked_fill(is_nan, -math.inf).max()
+    return [end.masked_fill(is_nan.all(), math.nan) for end in ends]
 
 
 def _span(ranges: list[_Range]) -> tuple[float, float] | None:
@@ -130,7 +139,7 @@ class Report:
         if not (self._wants_ranges and _has_values(operand)):
             return
         # A selective checkpoint finds its saved results by counting calls, and must miss these.
-        with _private.unwatched() if _private.is_watched() else contextlib.nullcontext():
+        with _private.unwatched() if _private.is_watched() else _AS_USUAL:
             for values, rescaling in call.inputs():
                 self._ranges[site].include(values, rescaling)
 

@@ -12,7 +12,6 @@ import copy
 import functools
 import math
 import re
-import types
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -26,7 +25,6 @@ from pypace.torch._models.tables import EXACT
 _ACTIVATION_CLASS = re.compile("gelu|silu|swish|mish", re.IGNORECASE)
 _NORM_CLASS = re.compile("norm", re.IGNORECASE)
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "mish")
-_WEIGHTINGS = ("after rounding", "before rounding", "plus one")
 
 
 class Whole(abc.ABC):
@@ -72,24 +70,18 @@ class _LayerNorm(Whole):
 
 
 class _RMSNorm(Whole):
-    """It rounds where the module does."""
-
     kind = "norm"
 
-    def __init__(self, eps_name: str, weighting: str) -> None:
-        self.eps_name, self.weighting = eps_name, weighting
+    def __init__(self, eps_name: str, adds_one: bool) -> None:
+        self.eps_name, self.adds_one = eps_name, adds_one
 
-    def __call__(self, call: Any, module: Any, x: Tensor) -> Tensor | None:
+    def __call__(self, call: Call, module: Any, x: Tensor) -> Tensor | None:
         weight, eps = module.weight, getattr(module, self.eps_name)
         if not _is_usual(x, weight, eps):
             return None
-        if self.weighting == "after rounding" and x.dtype != torch.float32:
-            y = weight * call.normalize(x, None, None, eps, False)
-        else:
-            weight = 1 + weight.float() if self.weighting == "plus one" else weight
-            y = call.normalize(x, weight, None, eps, False)
+        y = call.normalize(x, 1 + weight.float() if self.adds_one else weight, None, eps, False)
         call.function = "rsqrt"  # Records name the function that the module's code calls.
-        return y  # type: ignore[no-any-return]
+        return y
 
 
 def recognize(module: Module, kinds: Collection[str]) -> Whole | None:
@@ -124,23 +116,20 @@ def recognize(module: Module, kinds: Collection[str]) -> Whole | None:
 
 @functools.lru_cache(maxsize=1024)
 def _norm(kind: type[Module], eps_name: str) -> Whole | None:
-    """Compares a new module of the class with each way of weighting, to the bit in bfloat16."""
-    numbers = torch.arange(3 * 5 * 64, device="cpu").sin().bfloat16()
-    x, twin = numbers.view(3, 5, 64) + 0.5, kind.__new__(kind)
+    """Tries a new module of the class. Some, such as Gemma's, add one to their weight."""
+    numbers = torch.arange(3 * 5 * 64, device="cpu").sin().float()
+    x = (numbers.view(3, 5, 64) + 0.5) * torch.logspace(-2, 3, 5, device="cpu").float()[:, None]
+    weight, eps, twin = 3 * numbers[7:71], 0.25, kind.__new__(kind)
     Module.__init__(twin)
-    twin.weight = torch.nn.Parameter(3 * numbers[7:71])
-    setattr(twin, eps_name, 0.25)
-
-    def normalize(x: Tensor, weight: Tensor | None, _: None, eps: float, __: bool) -> Tensor:
-        y = x.float() * (x.float().pow(2).mean(-1, keepdim=True) + eps).rsqrt()
-        return (y if weight is None else y * weight).to(x.dtype)
-
-    exact = types.SimpleNamespace(normalize=normalize)
-    with torch.autocast("cuda", enabled=False):
-        y = _result(lambda: twin, x)
-        for norm in (_RMSNorm(eps_name, weighting) for weighting in _WEIGHTINGS):
-            if y is not None and (ours := norm(exact, twin, x)) is not None and y.equal(ours):
-                return norm
+    twin.weight = torch.nn.Parameter(weight.clone())
+    setattr(twin, eps_name, eps)
+    y = _result(lambda: twin, x)
+    if y is None or _result(twin.bfloat16, x.bfloat16()) is None:
+        return None
+    normalized = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    for adds_one in False, True:
+        if torch.allclose(y, normalized * (weight + adds_one), 1e-5, 1e-6):
+            return _RMSNorm(eps_name, adds_one)
     return None
 
 
