@@ -179,5 +179,6 @@ def _can_find_checkpoints() -> bool:
             found.extend(_checkpoints_among(frame.f_locals))
             frame = frame.f_back
 
-    torch.utils.checkpoint.checkpoint(look, use_reentrant=False, preserve_rng_state=False)
+    with torch.no_grad():  # Else it would save a tensor in the checkpoint that it runs in.
+        torch.utils.checkpoint.checkpoint(look, use_reentrant=False, preserve_rng_state=False)
     return bool(found)

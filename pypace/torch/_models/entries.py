@@ -16,10 +16,12 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch._private import is_forward_mode_enabled
 from pypace._runtime.compilers import not_compiled
 from pypace.torch._models import checkpoints
 from pypace.torch._models.mode import NOT_COMPILED, Mode, resumer
@@ -148,7 +150,8 @@ def _blank_entry(label: str) -> Entry:
 def _scopes_in_blocks(module: nn.Module, mode: Mode | None) -> tuple[Scope, ...]:
     key = id(module)
     scopes = [block.scopes[key] for block in thread.active_blocks() if key in block.scopes]
-    if mode is not None and torch.is_grad_enabled():
+    # A reentrant checkpoint turns gradients off, but forward mode too, which `no_grad` does not.
+    if mode is not None and (torch.is_grad_enabled() or not is_forward_mode_enabled()):
         mode.has_gradients = True
     # The blocks may be over by the time that a checkpoint calls the module again.
     if scopes and (mode is None or mode.has_gradients):
