@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pypace
-from helpers import assert_same_bits, run
+from helpers import ROOT, assert_same_bits, run, run_python
 from inline_cases import CASES, expected, inputs_for, table_of
 from pypace._inline.c import function_name
 
@@ -102,3 +102,14 @@ def test_other_refusals():
         RELU.source("relu", language="rust")
     with pytest.raises(ValueError, match="the limit is 65536"):
         pypace.Table(np.ones((2**16, 2)), np.arange(2**16 + 1)).source("large")
+
+
+def test_the_example(tmp_path):
+    """It follows the commands in its own comment."""
+    shutil.copy(example := ROOT / "examples" / "inline_gelu.c", tmp_path)
+    fit, export, build = (line.split()[2:] for line in example.read_text().splitlines()[2:5])
+    for command in (fit, export):
+        run_python("-m", "pypace", *command, cwd=tmp_path)
+    run(["cc", *build], cwd=tmp_path)
+    printed = np.array(run([tmp_path / "a.out"]).split(), float)
+    assert printed == pytest.approx([-0.0455, -0.1587, 0, 0.8413, 1.9545], abs=0.01)
