@@ -39,7 +39,7 @@ _pwpa = pwpa_base  # torchPACE's name
 
 # Imported on first use, which keeps SciPy and the frameworks out of `import pypace`.
 _LAZY_FUNCTIONS = {"fit": "pypace.fitting", "fit_samples": "pypace.fitting"}
-_LAZY_MODULES = ("hardware", "torch")
+_LAZY_MODULES = ("hardware", "torch", "triton")
 
 
 def __getattr__(name: str) -> Any:

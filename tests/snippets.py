@@ -1,11 +1,13 @@
 """Decides which examples and blocks of documentation can run on this machine."""
 
 import ast
+import importlib.metadata
 import importlib.util
 import re
 import symtable
 
 import pytest
+from packaging.version import Version
 
 OPTIONAL_PACKAGES = {
     *("cupy", "cupyx", "dask", "distributed", "jax", "matplotlib", "ml_dtypes"),
@@ -26,7 +28,14 @@ def imported_packages(code):
 
 def missing_packages(code):
     wanted = imported_packages(code) & OPTIONAL_PACKAGES
-    return sorted(name for name in wanted if importlib.util.find_spec(name) is None)
+    return sorted(name for name in wanted if not is_usable(name))
+
+
+def is_usable(package):
+    if importlib.util.find_spec(package) is None:
+        return False
+    # An old PyTorch brings an old Triton with it.
+    return package != "triton" or Version(importlib.metadata.version("triton")) >= Version("3.6")
 
 
 def uses_gpu(code):
