@@ -86,6 +86,13 @@ def off_the_fast_path(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         switches._is_fastpath_enabled = was_enabled
 
 
+@not_traced
+def show_factories_to_modes() -> None:
+    """Has `torch.compile` show `arange` and its like to function modes, as 2.11 does not."""
+    shown = _find("torch._dynamo.variables.torch:get_overridable_functions", set)
+    shown().update([torch.arange, torch.linspace, torch.logspace, torch.tensor])
+
+
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     """Whether it is what `torch.compile` returns for a module."""
     return type(module).__module__.startswith("torch._dynamo")

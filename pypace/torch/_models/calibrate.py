@@ -209,7 +209,8 @@ def _refitted(
 
 
 def _fit(function: str, size: Size, weight: Weight) -> Table:
-    # Fused attention is quickest with an exp of even pieces, and little is lost by them.
-    is_even = function == "exp" and size.arithmetic == "wide"
-    partition = "uniform" if is_even else "optimal"
-    return fit(function, error="l2", weight=weight, partition=partition, **size._asdict())
+    options: dict[str, Any] = {"weight": weight}
+    if function == "exp" and size.arithmetic == "wide":
+        # Fused attention is much quicker if the pieces are copies of one, and little is lost.
+        options = {"weight": lambda x: weight(x, size.pieces), "partition": "uniform"}
+    return fit(function, error="l2", **options, **size._asdict())

@@ -87,14 +87,21 @@ class Weight:
         mass = sum((h.squares.cpu().numpy() for h in histograms if h.squares is not None), 0.0)
         self.total = float(np.sum(mass))
         spread = _SPREAD if first.reduced is None else _SPREAD_IF_REDUCED
-        self._mass = mass / (self.total or 1) + np.full(BINS, spread / BINS)
-        if first.reduced is not None:
-            middles = torch.from_numpy((edges[1:] + edges[:-1]) / 2)
-            self._mass /= EXACT[first.function](middles).numpy() ** 2
+        self._density = (mass / (self.total or 1) + spread / BINS) / np.diff(edges)
+        self._function, self._is_reduced = first.function, first.reduced is not None
 
-    def __call__(self, x: NDArray[np.float64]) -> NDArray[np.float64]:
-        bins = np.searchsorted(self._edges[1:-1], x, "right")
-        return np.asarray((self._mass / np.diff(self._edges))[bins])
+    def __call__(self, x: NDArray[np.float64], repeats: int = 1) -> NDArray[np.float64]:
+        """With `repeats`, each of that many even parts of the range gets the weight of them all."""
+        low, width = self._edges[0], (self._edges[-1] - self._edges[0]) / repeats
+        places = (
+            [x]
+            if repeats == 1
+            else np.add.outer(low + width * np.arange(repeats), (x - low) % width)
+        )
+        density = self._density[np.searchsorted(self._edges[1:-1], places, "right")].sum(0)
+        if self._is_reduced:  # Its histogram is for the relative error.
+            density = density / EXACT[self._function](torch.tensor(x)).numpy() ** 2
+        return np.asarray(density)
 
 
 class GatheringTables(Tables):

@@ -58,6 +58,8 @@ class Mode(TorchFunctionMode):
 
     def __init__(self, scopes: tuple[Scope, ...], method: str) -> None:
         super().__init__()
+        if is_dynamo_compiling():
+            private.show_factories_to_modes()
         self.scopes, self.method = scopes, method
         self.marks: Marks | None = None
         self.has_gradients = torch.is_grad_enabled()
