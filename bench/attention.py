@@ -100,7 +100,7 @@ def decoding(bench: Bench) -> None:
 
 
 def general(bench: Bench) -> None:
-    """float32, beside the same tables on all the scores at once."""
+    """float32, beside all the scores at once, which a backward pass need not compute again."""
     exp, reciprocal = (pypace.fit(name, pieces=8, degree=2) for name in ("exp", "reciprocal"))
 
     def at_once(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool) -> Any:
@@ -116,6 +116,6 @@ def general(bench: Bench) -> None:
         if bench.wants(case := f"{passes} {'x'.join(map(str, size))}x64{' causal' * is_causal}"):
             inputs = _inputs(bench, "float32", *[(*size, 64)] * 3)
             step = partial(_step, inputs=inputs, backward=backward, is_causal=is_causal)
-            row = bench.row(case, "all scores at once", bench.time(partial(step, at_once)))
-            row.time("blocks", partial(step, partial(attention, exp=exp, reciprocal=reciprocal)), 1)
+            row = bench.row(case, "all scores at once", bench.fastest(partial(step, at_once)))
+            row.time("blocks", partial(step, partial(attention, exp=exp, reciprocal=reciprocal)))
             row.time("sdpa", partial(step, sdpa))

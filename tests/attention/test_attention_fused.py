@@ -39,7 +39,7 @@ def pretend(monkeypatch, is_hopper):
 def _interpreter(monkeypatch):
     replays.REPLAYS.clear()
     monkeypatch.setattr(tuning, "FEWEST_KEYS_TO_SPLIT", 200)
-    monkeypatch.setattr(tuning, "FEWEST_SCORES_FOR_DESCRIPTORS", 200 * 200)
+    monkeypatch.setattr(tuning, "FEWEST_SCORES_FOR_DESCRIPTORS", 140 * 140)
     if IS_INTERPRETING:
         pretend(monkeypatch, is_hopper=True)
 
@@ -59,7 +59,7 @@ TABLES = {
     "uneven": lambda: _uneven(16, 2),
     "many": lambda: _uneven(40, 1),
     "float64": lambda: _uneven(3, 2, "float64"),
-    "hardware": lambda: fitted(8, 2, arithmetic="pace", dtype="float16"),
+    "hardware": lambda: fitted(4, 1, arithmetic="pace", dtype="float16"),
     "bounded": lambda: {
         "exp": pypace.fit(np.exp, (-3, 0), pieces=3, degree=2),
         "reciprocal": pypace.fit(np.reciprocal, (3, 7), pieces=2, degree=1),
@@ -74,12 +74,12 @@ def shapes(queries, keys, width=16, value_width=16, heads=1, key_heads=1, batch=
 
 CASES = {
     "odd sizes": (shapes(70, 131, 20, 40, batch=2), None, {}),
-    "causal": (shapes(200, 200, 64, 64), None, {"is_causal": True}),
-    "grouped": (shapes(130, 67, 128, 128, 4, 2), None, {"is_causal": True, "enable_gqa": True}),
+    "causal": (shapes(140, 140, 64, 64), None, {"is_causal": True}),
+    "grouped": (shapes(70, 67, 128, 128, 4, 2), None, {"is_causal": True, "enable_gqa": True}),
     "wide": (shapes(33, 70, 256, 256), None, {"scale": -0.05}),
-    "boolean": (shapes(70, 90, heads=2, batch=2), boolean_mask(2, 1, 70, 90), {}),
+    "boolean": (shapes(30, 90, heads=2, batch=2), boolean_mask(2, 1, 30, 90), {}),
     "bias": (shapes(70, 90, batch=2), additive_mask(70, 90).float(), {"is_causal": True}),
-    "broadcast": ([(2, 1, 3, 9, 16), (2, 1, 20, 16), (20, 16)], tensors((20,))[0].float(), {}),
+    "broadcast": ([(2, 1, 2, 9, 16), (2, 1, 20, 16), (20, 16)], tensors((20,))[0].float(), {}),
 }
 
 
@@ -127,7 +127,14 @@ def test_values_and_gradients(case, dtype):
 @runs_kernels
 @pytest.mark.parametrize("kind", TABLES)
 def test_every_kind_of_table(kind):
-    check(on_a_grid(*shapes(70, 70), dtype=torch.float16), is_causal=True, **TABLES[kind]())
+    check(on_a_grid(*shapes(40, 40), dtype=torch.float16), is_causal=True, **TABLES[kind]())
+
+
+@pytest.mark.gpu
+def test_a_bfloat16_unit_with_a_bounded_domain():
+    options = {"pieces": 4, "degree": 2, "arithmetic": "pace", "dtype": "bfloat16"}
+    tables = fitted(**options) | {"exp": pypace.fit(np.exp, (-3, 0), **options)}
+    check(on_a_grid(*shapes(70, 70), dtype=torch.bfloat16), **tables)
 
 
 @runs_kernels

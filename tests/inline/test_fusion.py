@@ -13,8 +13,18 @@ from helpers import assert_same_bits
 from inline_cases import inputs_for, table_of
 from pypace.torch import PwPA
 
-ON_CPU = ["one constant", "cubics", "clamp", "zero", "float32 unit"]
-ON_GPU = [*ON_CPU, "steps", "float16", "nan", "float32 exp", "float32 reciprocal", "float32 rsqrt"]
+ON_CPU = ["clamp", "steps", "float32 unit"]
+ON_GPU = [
+    *ON_CPU,
+    "one constant",
+    "cubics",
+    "zero",
+    "float16",
+    "nan",
+    "float32 exp",
+    "float32 reciprocal",
+    "float32 rsqrt",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +50,7 @@ def values_and_gradients(function, x):
     [
         ("cpu", "float32", ON_CPU),
         pytest.param("cuda", "float32", ON_GPU, marks=pytest.mark.gpu),
-        pytest.param("cuda", "bfloat16", ["cubics", "clamp", "float32 exp"], marks=pytest.mark.gpu),
+        pytest.param("cuda", "bfloat16", ["clamp", "cubics", "float32 exp"], marks=pytest.mark.gpu),
     ],
 )
 def test_forward_and_backward_have_the_operators_bits(device, dtype, cases):
@@ -48,14 +58,15 @@ def test_forward_and_backward_have_the_operators_bits(device, dtype, cases):
     functions = [
         *tables,
         PwPA(table_of("clamp")).to(device),
-        lambda x: tables[1](x, gate=x.detach()),
+        lambda x: tables[0](x, gate=x.detach()),
     ]
     rows = [inputs_for(table, dtype)[: 1 << 16 if dtype != "float32" else 4500] for table in tables]
-    rows += [rows[cases.index("clamp")], rows[1]]
+    rows += [rows[0], rows[0]]
     x = torch.stack([torch.from_numpy(oracle.wide(row)) for row in rows])
 
     def model(x):
-        return [function(-row) for function, row in zip(functions, x, strict=True)]
+        # A table needs a neighbour to be fused with. Triton's own negation would lose a -0.
+        return [function(row * -1) for function, row in zip(functions, x, strict=True)]
 
     x = -x.to(device, getattr(torch, dtype))
     results, codes = run_and_get_code(values_and_gradients, torch.compile(model, fullgraph=True), x)

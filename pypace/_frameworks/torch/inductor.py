@@ -113,7 +113,7 @@ def _has_neighbours(node: Any) -> bool:
 
 
 def _lower(inductor: Any, operator: Any, x: Any, gate: Any, *arguments: Any) -> Any:
-    """`evaluate_inline` as a loop body in Inductor's own operations. Alone, `operator` is quicker."""
+    """`evaluate_inline` as a loop body for Inductor. With no neighbour, `operator` is quicker."""
     if not _has_neighbours(inductor.V.graph.current_node):
         return inductor.fallback_handler(operator, add_to_fallback_set=False)(x, gate, *arguments[:-2])
     order, _role, numbers, text = arguments[-4:]

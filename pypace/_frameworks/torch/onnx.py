@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from pypace._arrays.torch import dtype_name
-from pypace._frameworks.torch.operands import type_of
 from pypace._inline import torch as printer
 from pypace._inline.evaluation import Evaluator
 from pypace._inline.nodes import argument, select
 from pypace._inline.numbers import numbers_of
 from pypace._inline.roles import exp_role, scaled_role
 from pypace._ops import EVALUATE, LAYER_NORM, SOFTMAX, Operation, Options
+from pypace._ops.operation import ArrayType
 from pypace._runtime.plans import Plans
 from pypace._runtime.sources import Source
 from pypace._spec.description import from_text
@@ -57,7 +57,9 @@ def _evaluate(table: Source, role: str | None, x: Tensor) -> Tensor:
     x_dtype = dtype_name(x.dtype)
     wide = argument("x", arithmetic_dtype(x_dtype))
     if not isinstance(table, Plans):
-        description = from_text(table.settings).of_arrays(*map(type_of, table.arrays[:2]))
+        # A tracer's sizes are tensors or symbols.
+        types = [ArrayType([*map(int, t.shape)], dtype_name(t.dtype)) for t in table.arrays[:2]]
+        description = from_text(table.settings).of_arrays(*types)
         numbers = printer.prepare(description, x_dtype, x.device, *table.arrays)
         y = Evaluator(description, "origins" in numbers).evaluate(wide, x_dtype)
         return printer.run(y, x, numbers).to(x.dtype)

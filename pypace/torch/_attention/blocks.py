@@ -20,16 +20,18 @@ from pypace.torch._attention.recompute import recomputed
 Softmax = Callable[[Tensor], Tensor]
 """It maps scores to weights along the last axis. A hidden key has the score -inf."""
 
-# A CPU's block fits its cache, and a GPU's is large enough to hide the launches.
-MOST_SCORES = {"cpu": 1 << 20, "cuda": 1 << 26}
+# A CPU's block fits its cache, and a GPU's is large enough to keep all of it busy.
+MOST_SCORES = {"cpu": 1 << 20, "cuda": 1 << 28}
 # Fewer queries would starve the matrix products, and more would hide too many keys if causal.
 FEWEST_QUERIES, MOST_QUERIES = 64, {"cpu": 128, "cuda": 1024}
 
 
 def is_one_block(operands: Operands) -> bool:
     query, key = operands[:2]
-    scores = math.prod(query.shape[:-1]) * key.shape[-2]
-    return scores <= MOST_SCORES.get(query.device.type, math.inf)
+    device, scores = query.device.type, math.prod(query.shape[:-1]) * key.shape[-2]
+    if device not in MOST_SCORES or scores <= min(MOST_SCORES.values()):
+        return True
+    return scores <= MOST_SCORES[device] and query.shape[-2] <= MOST_QUERIES[device]
 
 
 def attend_at_once(options: Options, softmax: Softmax, *operands: Any) -> Tensor:
@@ -119,7 +121,7 @@ def _attend(options: Options, softmax: Softmax, *tensors: Any) -> tuple[Tensor]:
             key, value = key[..., :seen, :], value[..., :seen, :]
             mask, key_seeds = (t if t is None else t[..., :seen] for t in (mask, key_seeds))
     with without_autocast(query):
-        scores = _grouped_product(query * options.scale, key.mT)
+        scores = _grouped_product(query * options.scale, key.transpose(-2, -1))
         scores, is_blind = _masked(scores, mask, options.diagonal)
         weights = softmax(scores)
         if query_seeds is not None:
