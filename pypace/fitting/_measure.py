@@ -12,11 +12,11 @@ from pypace.fitting._storing import evaluator
 from pypace.fitting._types import Floats, Function
 
 _SCATTERED = 1 << 15
-_EVEN_INTERVALS = 512
-_PER_LANDMARK = 8
+_EVEN_INTERVALS = 256
+_PER_LANDMARK = 6
 _PIECES_AT_A_TIME = 4096
 _SUSPECTS = 128  # the worst inputs so far, around each of which the next round looks
-_ZOOM = (8, 2, 0.25, 0.01)  # how far around, in gaps between the first inputs
+_ZOOM = (8, 1, 0.05)  # how far around, in gaps between the first inputs
 _ZOOM_ON_ROUNDING = (512, 128, 32) * 3
 
 

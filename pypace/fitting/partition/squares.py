@@ -12,7 +12,7 @@ from pypace.fitting.partition.dynamic import cell_factors, cheapest_cuts, run_co
 _MAX_PROGRAMMED_PIECES = 128  # with more, no single piece matters enough
 _MAX_PROGRAMMED_DEGREE = 10  # powers of x are too ill-conditioned beyond
 _CELLS_PER_PIECE = (12, 32)  # as many as the budget allows
-_CELL_BUDGET = 512
+_CELL_BUDGET = 512  # with a weight, which makes for more local minima; a third of that without
 _LONGEST = 2.2  # in average pieces
 
 
@@ -28,7 +28,13 @@ def least_squares_points(problem: Problem, density: Density, balanced: Partition
 
 
 def _on_grid(problem: Problem, density: Density, pieces: int) -> Floats:
-    survey, cells = problem.survey, pieces * int(np.clip(_CELL_BUDGET // pieces, *_CELLS_PER_PIECE))
+    survey, cells = (
+        problem.survey,
+        pieces
+        * int(
+            np.clip(_CELL_BUDGET // (pieces if problem.weight else 3 * pieces), *_CELLS_PER_PIECE)
+        ),
+    )
     inner = density.position_of(np.linspace(0, density.masses[-1], cells + 1)[1:-1])
     edges = np.unique(
         np.concatenate([survey.ends, inner, survey.breaks[: cells * (survey.breaks.size <= cells)]])

@@ -23,7 +23,7 @@ from pypace.fitting.survey.panels import (
 )
 
 _SCAN = (1 << 17) + 1
-_SCAN_PER_OCTAVE = 1024  # on a logarithmic scale
+_SCAN_PER_OCTAVE = 768  # on a logarithmic scale
 _FIRST_PANELS = 256
 _OVERLAP = 0.03  # panels look this far past their edges, or a kink on an edge would go unseen
 _SPLITS_PER_ROUND = 4096
@@ -65,9 +65,10 @@ def scan_points(low: float, high: float, count: int, per_octave: int = _SCAN_PER
             stretches = [(middle * 2.0**-32, middle, per_octave // 8), (middle, far, per_octave)]
         for start, stop, density in stretches:
             if 0 < start < stop:
-                size = int((math.log2(stop) - math.log2(start)) * density)
-                parts.append(sign * np.geomspace(start, stop, min(size, 4 * count) + 1))
-    return np.sort(np.concatenate(parts), kind="stable").clip(low, high)
+                first, last = math.log2(start), math.log2(stop)
+                powers = np.linspace(first, last, min(int((last - first) * density), 4 * count) + 1)
+                parts.append(sign * np.exp2(powers).clip(start, stop))
+    return np.concatenate(parts)
 
 
 class Explorer:
@@ -242,7 +243,8 @@ class Explorer:
         for checks_left in reversed(range(_MAX_CHECKS)):
             panels, allowed = self.panels, self.allowed_miss(self.panels)
             copy = stand_in(self.f, panels.take(self.is_trusted(panels)))
-            misses = np.abs(copy(x) - y)
+            misses = copy(x)
+            np.abs(np.subtract(misses, y, out=misses), out=misses)
             missed = np.flatnonzero(misses > allowed.min())
             owners = np.searchsorted(panels.low, x[missed], side="right") - 1
             order = np.argsort(-misses[missed])

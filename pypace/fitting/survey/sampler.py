@@ -15,9 +15,14 @@ class Sampler:
     def __call__(self, x: Floats) -> Floats:
         """The values, in x's shape. Raises ValueError unless they are all finite."""
         flat = np.ravel(x)
-        y, covered = np.zeros(flat.shape), [patch.covers(flat) for patch in self._patches]
-        needed = ~np.any(covered, axis=0) if covered else slice(None)
-        y[needed] = self.source(flat[needed])[:, self._column]
+        if self._patches:
+            y, needed = (
+                np.zeros(flat.size),
+                ~np.any([patch.covers(flat) for patch in self._patches], axis=0),
+            )
+            y[needed] = self.source(flat[needed])[:, self._column]
+        else:
+            y = self.source(flat)[:, self._column]
         for patch in self._patches:
             patch.apply(flat, y)
         if not np.isfinite(y).all():
