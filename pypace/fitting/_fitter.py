@@ -240,6 +240,9 @@ class Fitter:
         if isinstance(task.partition, str):
             zeros = [pin.x for column in self.columns for pin in column.shape.pins if pin.zeros]
             keep = np.append(self.survey.breaks, zeros)
+            if (tail := self.shape.tails[1]) and tail.slope:  # it must begin within the bounds
+                start = form.up((self.shape.bounds[0] - tail.intercept) / tail.slope)
+                points = np.hstack([points[:-2], np.fmax(points[-2], start), points[-1]])
             for zero in zeros:  # a piece that ends just short of one has its rounding magnified
                 i = np.abs(points - zero).argmin()
                 if 0 < i < points.size - 1 and abs(points[i] - zero) < 0.02 * (
@@ -250,6 +253,8 @@ class Fitter:
             hardware = task.modes.arithmetic.is_hardware
             stored = form.nearest(points) if hardware else round_points(points, keep, degree, form)
             points = np.hstack([points[0], stored[1:-1], points[-1]]).clip(task.low, task.high)
+            if task.free_points and self.shape.smooth >= 0:
+                points = np.unique(points)
         return points, keep
 
     def _peak_errors(self, problem: Problem, pieces: list[Pieces]) -> Floats:

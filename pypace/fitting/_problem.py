@@ -17,6 +17,7 @@ from pypace.fitting.survey.weight import Weight
 
 _BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
 _LANDMARKS_PER_BATCH = 2048
+_LEAST_WEIGHT = 1e-7  # of the largest, on the error of a spline
 _NEAR_A_ZERO = 1e-3  # of a piece's width; nearer than this, a relative error is mostly rounding
 _SLIGHT_OVERSHOOT = 0.02  # of the error; storing the pieces removes an overshoot this small
 
@@ -139,7 +140,8 @@ class Problem:
                 [column.solve_shaped(points, effort, rough) for column in self.split()]
             )
         shape = self.shape
-        if shape.smooth == 0 and not (self.metric.squares or shape.pins):
+        only_tails = points.size == 3 and None not in shape.tails
+        if shape.smooth == 0 and not (self.metric.squares or shape.pins or only_tails):
             pieces = self._joined(points, effort)
             if not shape.direction and rough:
                 return pieces
@@ -312,7 +314,9 @@ class Problem:
             if points.size <= 65
             else SEARCH
         )
-        nodes = self.nodes(
+        # A piece with no weight at all would make the constraints singular.
+        weight = self.weight and self.weight.floored(_LEAST_WEIGHT ** (1 + self.metric.squares))
+        nodes = replace(self, weight=weight).nodes(
             points[:-1], points[1:], replace(effort, landmarks=min(effort.landmarks, 64))
         )
         metric = replace(self.metric, relative=False)  # the factors hold that part

@@ -74,7 +74,8 @@ class System:
         misses = np.append(
             np.abs(self.equal.misses(unknowns, 1e-7)), self.above.misses(unknowns, 1e-7)
         )
-        if misses.max(initial=0) <= 1e-3 * np.abs(self.residual(unknowns)).max():
+        slight = 1e-4 * np.abs(self.residual(unknowns)).max() + 1e-12 * np.abs(self.y).max()
+        if misses.max(initial=0) <= slight:
             return None
         rows = scipy.sparse.vstack([self.equal.rows, self.above.rows], format="csr")
         return int(rows[misses.argmax()].indices.min())

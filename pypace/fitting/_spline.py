@@ -76,7 +76,7 @@ def fit_spline(
         rises = (
             np.minimum(
                 np.abs(basis @ unknowns)[1::terms] / 2,
-                0.2 * np.abs(system.residual(unknowns)).max() / heaviest,
+                0.5 * np.abs(system.residual(unknowns)).max() / heaviest,
             )
             if degree
             else 0 * low
@@ -105,10 +105,11 @@ def fit_spline(
         )
     if edges.size == points.size:
         return Pieces(low, high, (basis @ unknowns).reshape(-1, terms), errors)
-    # An empty piece repeats the next one, whose value at t = -1 is the value at that point.
+    # An empty piece is the constant that the spline has there.
     source = np.searchsorted(edges[1:-1], points[:-1], side="right")
-    coeffs = (basis @ unknowns).reshape(-1, terms)[source]
-    coeffs[points[:-1] == points[-1], 1::2] *= -1
+    found = Pieces(low[source], high[source], (basis @ unknowns).reshape(-1, terms)[source], errors)
+    constants = found.at(points[:-1, None]) * np.eye(1, terms)
+    coeffs = np.where(np.diff(points)[:, None] > 0, found.coeffs, constants)
     return Pieces(points[:-1], points[1:], coeffs, errors[source] * (np.diff(points) > 0))
 
 

@@ -139,6 +139,10 @@ def describe_task(
         task = replace(task, low=low, high=high, modes=modes)
     if not isinstance(partition, str):
         task = _with_points(task, partition)
+    if outside == "periodic":  # the upper end is the lower one again
+        task = replace(
+            task, exact_at=np.unique(np.where(task.exact_at == task.high, task.low, task.exact_at))
+        )
     inside = (
         np.isfinite(task.exact_at)
         if task.modes.reduction

@@ -221,14 +221,14 @@ class _Search:
             # Without a point at every break, each trial would take a long search.
             failed = min(self.fitter.survey.breaks.size + self.fitter.jumps_at_end, limit - 1)
             pieces = failed + 1
-        for _ in range(_MAX_TRIALS):
+        for trial in range(_MAX_TRIALS):
             try:
                 fitted = self.fitter.fit(pieces, degree, form, enough=room)
             except Conflict:
-                if met is not None or pieces >= min(limit, _MAX_FIRST_PIECES):
-                    if met is None:
-                        raise
+                if met is not None:
                     return met
+                if pieces >= min(limit, _MAX_FIRST_PIECES) or trial == _MAX_TRIALS - 1:
+                    raise
                 failed, pieces = pieces, min(pieces + 1 + pieces // 4, limit)
                 continue
             left_for_pieces = max(self.goal - fitted.max_error + fitted.ideal_error, self.goal / 16)

@@ -30,6 +30,10 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
     `roundoff` is that of the table's dtype.
     """
     shape, candidates = problem.shape, []
+    left, right = shape.tails
+    if pieces == 2 and shape.smooth == 0 and left and right and left.slope != right.slope:
+        crossing = (left.intercept - right.intercept) / (right.slope - left.slope)
+        return np.array([problem.survey.low, crossing, problem.survey.high])
     if shape.smooth != 0 or problem.metric.squares:
         points = _best_points(problem, pieces, roundoff, enough, coupled=False)
         if problem.weight is not None and shape.tails[1] is not None:

@@ -37,6 +37,8 @@ def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
         room = np.minimum(widths[:-1], widths[1:])
         wanted = -np.array([_jumps(pieces, order, room) for pieces in solve(looser, points)[0]])
         next_jumps = np.array([_jumps(pieces, order + 1, room) for pieces in splines])
+        unit = np.abs(next_jumps).max(axis=0) + 1e-300
+        wanted, next_jumps = (wanted / unit).clip(-1e100, 1e100), next_jumps / unit
         while share >= _LEAST_SHARE:
             # A point at which nothing jumps would go far for no gain, so such moves are damped.
             damping = (share * wanted / (2 * _REACH)) ** 2 + 1e-300
