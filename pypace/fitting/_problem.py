@@ -17,7 +17,7 @@ from pypace.fitting.survey.weight import Weight
 
 _BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
 _LANDMARKS_PER_BATCH = 2048
-_LEAST_WEIGHT = 1e-7  # of the largest, on the error of a spline
+_LEAST_WEIGHTS = (1e-7, 1e-4)  # of the largest, on a spline's error: on a domain, and with tails
 _NEAR_A_ZERO = 1e-3  # of a piece's width; nearer than this, a relative error is mostly rounding
 _SLIGHT_OVERSHOOT = 0.02  # of the error; storing the pieces removes an overshoot this small
 
@@ -315,7 +315,8 @@ class Problem:
             else SEARCH
         )
         # A piece with no weight at all would make the constraints singular.
-        weight = self.weight and self.weight.floored(_LEAST_WEIGHT ** (1 + self.metric.squares))
+        least = _LEAST_WEIGHTS[shape.tails[1] is not None] ** (1 + self.metric.squares)
+        weight = self.weight and self.weight.floored(least)
         nodes = replace(self, weight=weight).nodes(
             points[:-1], points[1:], replace(effort, landmarks=min(effort.landmarks, 64))
         )

@@ -62,6 +62,8 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
 def _spaced(problem: Problem, points: Floats) -> Floats:
     """The points, kept apart near a break, around which a spline's would close up without end."""
     breaks, step = problem.survey.breaks, _FINEST_BEND * np.ptp(problem.survey.ends)
+    if problem.shape.seam:  # f may jump from one period to the next
+        breaks = np.union1d(breaks, problem.survey.ends)
     if problem.shape.smooth < 0 or not breaks.size:
         return points
     nearest = breaks[np.searchsorted(breaks[:-1] / 2 + breaks[1:] / 2, points)]
