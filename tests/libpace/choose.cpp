@@ -41,6 +41,7 @@ int main() {
       table.reduction = hardware ? PACE_REDUCE_NONE : PACE_REDUCE_EXP;
       choice = choose_softmax(device, table, table, part, line);
     } else if (has_rows) {
+      table.reduction = PACE_REDUCE_RSQRT;
       choice = choose_norm(device, table, {}, part, line);
     } else if (operation == "gate_backward") {
       choice = choose_gate_backward(device, table, part, 0, true);

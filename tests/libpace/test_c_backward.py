@@ -9,7 +9,7 @@ from abi import ROLES
 from backward import Role, check_norm, check_softmax, gate_gradients
 from helpers import assert_same_bits, probes, random_table, random_values
 
-WIDTHS = [1, 3, 8, 17, 64, 197, 1024, 2049, 9000, 40003]
+WIDTHS = [1, 3, 8, 9, 17, 64, 197, 1024, 2049, 9000, 40003]
 LAYOUTS = {
     "sliced": lambda a: a[:, :, 3:260],
     "step": lambda a: a[:, :, ::2],

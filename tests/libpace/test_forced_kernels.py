@@ -103,7 +103,7 @@ def test_the_gate_backward(gpu, host, rng, dtype):
 
 
 # Rows that share a warp, a block and a cluster.
-SHAPES = [(70, 37), (5, 1500), (1, 9001)]
+SHAPES = [(70, 37), (5, 1500), (2, 9001)]
 
 
 @pytest.mark.parametrize("kernel", ["held", "held grid", "streamed", "streamed grid"])
@@ -133,9 +133,9 @@ def test_rows(gpu, host, rng, kernel, dtype, shape):
             )
         expected = oracle.wide(x) * rsqrt((oracle.wide(x) ** 2).mean(-1, keepdims=True))
         np.testing.assert_allclose(oracle.wide(gpu.library.numpy(out)), expected, rtol=tolerance)
-    if "streamed" in kernel:
+    if kernel != "held":
         with forced(gpu, kernel):
             check_softmax(gpu, exp, reciprocal, x, grad)
-    if kernel == "streamed":
-        with forced(gpu, kernel, 48):
+    if "grid" not in kernel:
+        with forced(gpu, kernel, 48 if kernel == "streamed" else 0):
             check_norm(gpu, rsqrt, x, grad, rng, centred=True)

@@ -72,11 +72,17 @@ def test_the_usual_calls(choose, gpu):
         ("softmax", "bfloat16", 16, 3, 0, 4096, 197): "held grid",
         ("softmax", "float32", 200, 1, 0, 4096, 1024): "held",
         ("softmax", "float16", 16, 2, 1, 4096, 1024): "held",
-        ("softmax", "bfloat16", 16, 3, 0, 4096, 128_256): "streamed grid",
+        ("softmax", "bfloat16", 16, 3, 0, 4096, 128_256): "held grid"
+        if gpu in ("H100", "B200")
+        else "streamed grid",
+        ("softmax", "bfloat16", 16, 3, 0, 64, 2**20): "streamed grid",
         ("softmax", "float64", 16, 3, 0, 4096, 1024): "streamed",
-        ("softmax_backward", "float32", 8, 2, 0, 4096, 1024): "streamed grid",
+        ("softmax_backward", "float32", 8, 2, 0, 4096, 1024): "held grid",
+        ("softmax_backward", "float16", 8, 2, 1, 4096, 1024): "streamed",
+        ("norm_backward", "bfloat16", 16, 3, 0, 4096, 4096): "held",
+        ("norm_backward", "bfloat16", 16, 3, 0, 4096, 50_000): "streamed",
         ("norm", "bfloat16", 16, 3, 0, 4096, 4096): "held",
-        ("norm", "float32", 16, 3, 0, 4096, 50_000): "streamed",
+        ("norm", "float32", 16, 3, 0, 4096, 500_000): "streamed",
     }
     chosen = [answer[0] for answer in choose(gpu, expected)]
     assert dict(zip(expected, chosen, strict=True)) == expected

@@ -8,7 +8,7 @@ import pytest
 import pypace
 
 # Around every pack, warp and block boundary, and past what registers can hold.
-WIDTHS = [1, 2, 7, 8, 15, 16, 17, 31, 63, 128, 129, 163, 513, 1000, 1281, 4099, 16384, 20483]
+WIDTHS = [1, 2, 7, 8, 15, 16, 17, 31, 63, 128, 129, 163, 513, 1000, 1281, 4099, 16384, 20483, 50257]
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-13}
 OPERATIONS = ["softmax", "layer_norm", "rms_norm"]
 
@@ -225,3 +225,9 @@ def test_hardware_tables_round_their_input_and_widen_their_result(backend, table
     scale = reciprocal(weights.sum(-1, keepdims=True).astype(table_dtype)).astype("float64")
     y = softmax(backend, backend.array(values), exp=exp, reciprocal=reciprocal)
     assert_close(y, weights * scale, "float32")
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rows_wider_than_a_cluster_holds(backend, operation, dtype, rng):
+    check(backend, operation, rng.normal(0, 3, (3, 400_001)).astype(dtype), rng)

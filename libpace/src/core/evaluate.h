@@ -73,20 +73,27 @@ PACE_HD void evaluate_narrow_located(const Table& table, const T (&x)[N], const 
   round_each(y, table.format, y);
 }
 
+// The rest of `evaluate`, for x that has been rounded to the table's format and located.
+template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
+PACE_HD void evaluate_rounded(const Table& table, const T (&x)[N], const int (&piece)[N],
+                              const T (&t)[N], T (&y)[N]) {
+  if constexpr (Table::kMayBeNarrow) {
+    if (table.format != kDtypeOf<T> && table.order == 0)
+      return evaluate_narrow_located(table, x, piece, t, y);
+  }
+  evaluate_located<kInfinities>(table, x, piece, t, y);
+}
+
 // y = table(x), not yet rounded to x's dtype. The hardware's derivative is that of the unrounded
 // polynomial, at the rounded input.
 template <Infinities kInfinities = Infinities::kMatter, class Table, class T, int N>
 PACE_HD void evaluate(const Table& table, const T (&wide_x)[N], T (&y)[N]) {
   T x[N], t[N];
   int piece[N];
-  const bool narrow = format_in<T>(table) != kDtypeOf<T>;
   PACE_EACH(e, N) x[e] = wide_x[e];
-  if (narrow) round_each(wide_x, format_in<T>(table), x);
+  if (format_in<T>(table) != kDtypeOf<T>) round_each(wide_x, format_in<T>(table), x);
   locate(table, x, piece, t);
-  if constexpr (Table::kMayBeNarrow) {
-    if (narrow && table.order == 0) return evaluate_narrow_located(table, x, piece, t, y);
-  }
-  evaluate_located<kInfinities>(table, x, piece, t, y);
+  evaluate_rounded<kInfinities>(table, x, piece, t, y);
 }
 
 // y = table(x) and its derivative, from one lookup. It is for finite x and a table of order 0.

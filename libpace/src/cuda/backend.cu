@@ -64,7 +64,7 @@ void evaluate_part_backward(const Launcher& launcher, pace_table table, const El
       noted(choose_gate_backward(launcher.device(), table, part, context.flags,
                                  context.workspace_bytes >= plan_room(table, part.dtype)));
   if (choice.kernel == Kernel::kStagedGate) {
-    return launch_gate_backward(launcher, choice,
+    return launch_gate_backward(launcher, choice, table,
                                 plan_for<float>(launcher, table, part.dtype, context), part);
   }
   if (part.grad_gate.data) {
@@ -166,7 +166,7 @@ class Cuda final : public Backend {
                                   ExpGrid::of<T>(exp).map()};
       geometry.for_each_part([&](const Elements& starts) {
         const Choice choice =
-            noted(choose_softmax(launcher.device(), exp, reciprocal, starts, line));
+            noted(choose_softmax(launcher.device_with_clusters(), exp, reciprocal, starts, line));
         if constexpr (sizeof(T) == 4) {
           if (choice.kernel == Kernel::kHeld || choice.kernel == Kernel::kHeldGrid)
             return launch_held_softmax(launcher, choice, plans, starts, line);
@@ -189,7 +189,8 @@ class Cuda final : public Backend {
       using T = decltype(zero);
       const NormPlan<T> plan{PlanRef<T>::of(rsqrt, rsqrt.plan), norm};
       geometry.for_each_part([&](const Elements& starts) {
-        const Choice choice = noted(choose_norm(launcher.device(), rsqrt, norm, starts, line));
+        const Choice choice =
+            noted(choose_norm(launcher.device_with_clusters(), rsqrt, norm, starts, line));
         if constexpr (sizeof(T) == 4) {
           if (choice.kernel == Kernel::kHeld)
             return launch_held_norm(launcher, choice, plan, starts, line);
@@ -210,9 +211,25 @@ class Cuda final : public Backend {
                           norm_workspace_bytes(kDtypeOf<T>, geometry.count(), line.width, context),
                           context);
       }
-      noted({Kernel::kStreamed});
-      launch_norm_backward<T>(launcher, {PlanRef<T>::of(rsqrt, rsqrt.plan), norm}, results,
-                              geometry, line, static_cast<T*>(context.workspace));
+      const NormPlan<T> plan{PlanRef<T>::of(rsqrt, rsqrt.plan), norm};
+      const int pack_size = row_pack_size(geometry.dtype(), sizeof(T));
+      ColumnSums<T> sums{
+          static_cast<T*>(context.workspace), most_packs(line.width, pack_size), pack_size,
+          results.weight.data != nullptr,     results.bias.data != nullptr,      false};
+      int sets = 0;
+      geometry.for_each_part([&](const Elements& starts) {
+        const Choice choice =
+            noted(choose_norm(launcher.device(), rsqrt, norm, starts, line, sums.arrays()));
+        if constexpr (sizeof(T) == 4) {
+          if (choice.kernel == Kernel::kHeld)
+            sets = launch_held_norm_backward(launcher, choice, plan, sums, starts, line);
+        }
+        if (choice.kernel == Kernel::kStreamed)
+          sets = launch_streamed_norm_backward(launcher, plan, sums, starts, line);
+        sums.continued = true;
+      });
+      if (results.any())
+        launch_column_totals(launcher, sums, sets, geometry.dtype(), line.width, results);
     });
   }
 

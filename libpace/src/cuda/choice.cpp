@@ -34,7 +34,7 @@ class Chooser {
 // Whether every element lies on a multiple of its size.
 bool is_aligned(const Elements& part) {
   uintptr_t bits = 0;
-  for (const Operand* operand : {&part.x, &part.gate, &part.out}) {
+  for (const Operand* operand : {&part.x, &part.gate, &part.out, &part.grad, &part.grad_gate}) {
     bits |= uintptr_t(operand->data);
     for (int d = 0; d < part.space.ndim; ++d) bits |= operand->strides[d];
   }
@@ -99,17 +99,36 @@ void offer_packed(Chooser& chooser, const Device& device, const pace_table& tabl
 }
 
 // Whether the kernels that hold a row in registers can take these rows.
-bool can_be_held(const Elements& starts, const Line& line, RowCapacity capacity) {
-  const int size = size_of(starts.dtype), pack_size = kPackBytes / size;
-  return !starts.grad.data && line.x_step == size && line.out_step == size && is_aligned(starts) &&
-         line.width >= 2 * pack_size &&
-         line.width <= capacity.threads * capacity.slots * pack_size &&
-         starts.space.width() <= INT32_MAX / 2;
+bool can_be_held(const Device& device, const Elements& starts, const Line& line,
+                 RowCapacity capacity) {
+  const int size = size_of(starts.dtype);
+  const bool contiguous = line.x_step == size && (!starts.out.data || line.out_step == size) &&
+                          (!starts.grad.data || line.grad_step == size);
+  return contiguous && is_aligned(starts) && line.width * size > kPackBytes &&
+         starts.space.width() <= INT32_MAX / 16 &&
+         split_row(device, starts.space.width(), packs_per_row(starts, line), capacity).group > 0;
+}
+
+// More packs a thread pay where they save warps, unless a row is left with so few threads that it
+// moves in parts of sectors.
+HeldSoftmax forward_build(const Device& device, const Elements& starts, const Line& line) {
+  const auto split = [&](HeldSoftmax build) {
+    return split_row(device, starts.space.width(), packs_per_row(starts, line),
+                     softmax_capacity(size_of(starts.dtype), build));
+  };
+  const RowSplit usual = split(HeldSoftmax::kGrid), longer = split(HeldSoftmax::kLong);
+  const bool pays = longer.group >= 4 && longer.cost < usual.cost;
+  return pays || usual.group == 0 ? HeldSoftmax::kLong : HeldSoftmax::kGrid;
 }
 
 // Rows that are not evenly spaced take a launch for each run that is, so runs must be long.
 bool holding_pays(const Elements& starts, const Line& line) {
   return starts.space.ndim == 1 || starts.space.width() * line.width >= 1 << 22;
+}
+
+// What fit gives for a reciprocal or an rsqrt, unless it is asked for something else.
+bool is_usual_scale(const pace_table& table) {
+  return table.reduction && table.arithmetic == PACE_ARITHMETIC_WIDE;
 }
 
 // The other outside modes would add a call or much code to a kernel that has no registers to spare.
@@ -163,7 +182,8 @@ Choice choose_gate_backward(const Device& device, const pace_table& table, const
                   2 * plan.layout.words_offset, bytes_of(part));
   Chooser chooser(device);
   chooser.offer({Kernel::kStagedGate, 2 * staged_bytes(plan, log2), log2},
-                part.space.count < int64_t{1} << 35, device.forced != Kernel::kPlanned);
+                is_aligned(part) && part.space.ndim <= 2 && part.space.count < int64_t{1} << 31,
+                device.forced != Kernel::kPlanned);
   return chooser.chosen;
 }
 
@@ -193,15 +213,18 @@ Choice choose_softmax(const Device& device, const pace_table& exp, const pace_ta
     const auto plan = PlanRef<float>::of(exp, nullptr);
     const bool has_grid = plan.layout.exp_grid.buckets > 0;
     const int grid_bytes = staged_grid_bytes(plan.layout.exp_grid);
-    const int other_bytes = kFoldScratchBytes + plan_layout<float>(reciprocal).answers_offset;
-    const auto can_hold = [&](bool grid) {
-      return can_scale_held_rows(reciprocal) &&
-             can_be_held(starts, line, held_softmax_capacity(starts.dtype, grid));
+    const int other_bytes = kGroupScratchBytes + plan_layout<float>(reciprocal).answers_offset;
+    const bool backward = starts.grad.data, pays = holding_pays(starts, line);
+    const auto can_hold = [&](HeldSoftmax build) {
+      return can_be_held(device, starts, line, softmax_capacity(size_of(starts.dtype), build));
     };
-    const bool pays = holding_pays(starts, line);
-    chooser.offer({Kernel::kHeldGrid, grid_bytes + other_bytes}, has_grid && can_hold(true), pays);
+    Choice with_grid{Kernel::kHeldGrid, grid_bytes + other_bytes};
+    with_grid.build = backward ? HeldSoftmax::kBackward : forward_build(device, starts, line);
+    chooser.offer(with_grid, has_grid && is_usual_scale(reciprocal) && can_hold(with_grid.build),
+                  pays);
     chooser.offer(staged(Kernel::kHeld, device, plan, other_bytes, bytes_of(starts) * line.width),
-                  can_hold(false), pays);
+                  !backward && can_scale_held_rows(reciprocal) && can_hold(HeldSoftmax::kAnyExp),
+                  pays);
     chooser.offer({Kernel::kStreamedGrid, grid_bytes}, has_grid);
   }
   chooser.offer({Kernel::kStreamed}, true);
@@ -209,14 +232,22 @@ Choice choose_softmax(const Device& device, const pace_table& exp, const pace_ta
 }
 
 Choice choose_norm(const Device& device, const pace_table& rsqrt, const Norm& norm,
-                   const Elements& starts, const Line& line) {
+                   const Elements& starts, const Line& line, int sum_arrays) {
   Chooser chooser(device);
-  const bool can_hold =
-      arithmetic_dtype(rsqrt.coeffs_dtype, starts.dtype) == PACE_FLOAT32 &&
-      can_scale_held_rows(rsqrt) && can_be_held(starts, line, kHeldNormCapacity) &&
-      can_be_held(norm.weight, starts.dtype) && can_be_held(norm.bias, starts.dtype);
-  chooser.offer({Kernel::kHeld, kFoldScratchBytes + int(plan_layout<float>(rsqrt).answers_offset)},
-                can_hold, holding_pays(starts, line));
+  const int shared_bytes = kGroupScratchBytes + plan_layout<float>(rsqrt).answers_offset;
+  bool can_hold = arithmetic_dtype(rsqrt.coeffs_dtype, starts.dtype) == PACE_FLOAT32 &&
+                  can_scale_held_rows(rsqrt) &&
+                  can_be_held(device, starts, line,
+                              starts.grad.data ? norm_backward_capacity(size_of(starts.dtype))
+                                               : kNormCapacity) &&
+                  can_be_held(norm.weight, starts.dtype) && can_be_held(norm.bias, starts.dtype);
+  if (can_hold && starts.grad.data) {
+    const Grid grid = tile_norm_backward(device, starts, line, shared_bytes, sum_arrays).grid;
+    can_hold = is_usual_scale(rsqrt) && starts.space.ndim == 1 && grid.blocks > 0 &&
+               grid.shared_bytes <= device.shared_bytes_per_block;
+  }
+  chooser.offer({Kernel::kHeld, shared_bytes, 0, 0, is_usual_scale(rsqrt)}, can_hold,
+                holding_pays(starts, line));
   chooser.offer({Kernel::kStreamed}, true);
   return chooser.chosen;
 }

@@ -50,7 +50,7 @@ void launch_high_degree(const Launcher& launcher, const Choice& choice, const Pl
                         const Elements& part, FeedAids aids);
 void launch_answers(const Launcher& launcher, const Choice& choice, const uint16_t* answers,
                     const Elements& part, FeedAids aids);
-void launch_gate_backward(const Launcher& launcher, const Choice& choice,
+void launch_gate_backward(const Launcher& launcher, const Choice& choice, const pace_table& table,
                           const PlanRef<float>& plan, const Elements& part);
 
 // The float64 arrays in the workspace that a coefficient gradient's sums gather in.
@@ -97,9 +97,32 @@ void launch_streamed_softmax(const Launcher& launcher, const Choice& choice,
 template <class T>
 void launch_streamed_norm(const Launcher& launcher, const NormPlan<T>& plan, const Elements& starts,
                           const Line& line);
+
+// The workspace's sums for the gradients of a norm's weight and bias: see rows/column_sums.cuh.
+// A set has an array for each of the two that is wanted.
 template <class T>
-void launch_norm_backward(const Launcher& launcher, const NormPlan<T>& plan,
-                          const NormGradients& results, const Geometry& geometry, const Line& line,
-                          T* workspace);
+struct ColumnSums {
+  T* workspace;  // a set for each block
+  int64_t packs;
+  int pack_size;
+  bool for_weight, for_bias;
+  bool continued;  // from an earlier launch
+
+  PACE_HD int arrays() const { return for_weight + for_bias; }
+  PACE_HD int64_t set_size() const { return arrays() * packs * pack_size; }
+  PACE_HD T* of_block(int block) const { return workspace + block * set_size(); }
+};
+
+// These two return the count of sets that they write, which launch_column_totals adds up.
+int launch_held_norm_backward(const Launcher& launcher, const Choice& choice,
+                              const NormPlan<float>& plan, const ColumnSums<float>& sums,
+                              const Elements& starts, const Line& line);
+template <class T>
+int launch_streamed_norm_backward(const Launcher& launcher, const NormPlan<T>& plan,
+                                  const ColumnSums<T>& sums, const Elements& starts,
+                                  const Line& line);
+template <class T>
+void launch_column_totals(const Launcher& launcher, const ColumnSums<T>& sums, int sets,
+                          pace_dtype dtype, int64_t width, const NormGradients& results);
 
 }  // namespace pace::cuda

@@ -53,6 +53,46 @@ PACE_DEVICE Pack pack_of(const S (&elements)[kPackSize<S>]) {
   return pack;
 }
 
+// A bit for each of a pack's elements.
+template <class S>
+constexpr uint32_t kWholePack = (1u << kPackSize<S>)-1;
+
+// These move the `live` elements one by one, `step` elements apart. The others read as `filling`,
+// which is a word of the pack.
+template <class S>
+PACE_DEVICE Pack gather(const S* first, int64_t step, uint32_t live, uint32_t filling = 0) {
+  S elements[kPackSize<S>];
+  PACE_EACH(e, kPackSize<S>) {
+    elements[e] = live >> e & 1 ? first[e * step] : element_of<S>({{filling, filling}}, 0);
+  }
+  return pack_of(elements);
+}
+
+template <class S>
+PACE_DEVICE void scatter(S* first, int64_t step, uint32_t live, const Pack& pack) {
+  PACE_EACH(e, kPackSize<S>) if (live >> e & 1) first[e * step] = element_of<S>(pack, e);
+}
+
+// A word whose elements are -infinity, in a dtype of 32 bits or fewer.
+PACE_DEVICE uint32_t lowest_word(pace_dtype dtype) {
+  return dtype == PACE_FLOAT32 ? 0xff800000 : dtype == PACE_FLOAT16 ? 0xfc00fc00 : 0xff80ff80;
+}
+
+// The greater of two such words, element by element. NaN loses.
+PACE_DEVICE uint32_t greater_elements(uint32_t a, uint32_t b, pace_dtype dtype) {
+  if (dtype == PACE_FLOAT32) return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
+#if __CUDA_ARCH__ >= 800
+  if (dtype == PACE_FLOAT16) asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if (dtype == PACE_BFLOAT16) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const auto half = [&](int shift) {
+    return fmaxf(from_16_bits(a >> shift, dtype), from_16_bits(b >> shift, dtype));
+  };
+  return narrow_pair(half(0), half(16), dtype);
+#endif
+}
+
 // The 16 bytes that start `kBytes` into `low` and go on into `high`.
 template <int kBytes>
 PACE_DEVICE Pack slide(const Pack& low, const Pack& high) {

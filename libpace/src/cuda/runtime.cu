@@ -117,7 +117,7 @@ Launcher::~Launcher() {
 
 Device Launcher::device_with_clusters() const {
   Device device = device_;
-  device.has_clusters = runs_hopper_code(ordinal_);
+  device.has_clusters = CUDART_VERSION >= 12010 && runs_hopper_code(ordinal_);
   return device;
 }
 

@@ -2,98 +2,126 @@
 // memory.
 #include "cuda/elementwise/schedule.cuh"
 #include "cuda/kernels.cuh"
-#include "cuda/lines.cuh"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {
 namespace {
 
-// Each row of the innermost dimension is cut into packs, and a thread takes one at a time.
+// The arrays have one or two dimensions. Each row is cut into packs, and a thread takes one at a
+// time.
 struct PackedRows {
   Elements elements;
-  int64_t packs;
+  uint32_t packs;
   Divider packs_per_row;
+  bool contiguous;  // every array's rows are contiguous, and start on a 16-byte boundary
 };
 
-__device__ __noinline__ char* start_of_row(const Space& space, const Operand& operand,
-                                           int64_t row) {
-  return space.address(operand, row * space.width());
+// Replaces x and the gate by their gradients.
+template <class S, class Table>
+PACE_DEVICE void differentiate_pack(const Table& value, const ArrangedTable<float>& slope,
+                                    pace_dtype dtype, Pack& x_pack, Pack& gate_pack,
+                                    const Pack& grad_pack) {
+  float x[kPackSize<S>], t[kPackSize<S>], y[kPackSize<S>], gate[kPackSize<S>], grad[kPackSize<S>];
+  int piece[kPackSize<S>];
+  widen<S>(x_pack, dtype, x);
+  round_each(x, format_in<float>(value), x);
+  locate(value, x, piece, t);
+  evaluate_located(slope, x, piece, t, y);
+  with_constant<S>(dtype, [&](auto known) {
+    widen<S>(gate_pack, known.value, gate);
+    widen<S>(grad_pack, known.value, grad);
+    apply_gate_backward(gate, grad, y);
+    x_pack = narrow<S>(y, known.value);
+  });
+  evaluate_rounded(value, x, piece, t, y);
+  with_constant<S>(dtype, [&](auto known) {
+    widen<S>(grad_pack, known.value, grad);
+    apply_gate(known.value, value.order, grad, y);
+    gate_pack = narrow<S>(y, known.value);
+  });
 }
 
-template <class S>
+// With kPlain the table is not the hardware's, and has no rules around its polynomials.
+template <class S, bool kPlain>
 __global__ void __launch_bounds__(kResidentThreads)
     gate_backward_kernel(const __grid_constant__ PackedRows work,
                          const __grid_constant__ Schedule schedule,
                          const __grid_constant__ Staging<float> of_value,
                          const __grid_constant__ Staging<float> of_slope) {
-  constexpr int N = kPackSize<S>;
   const Elements& part = work.elements;
-  const int64_t width = part.space.width();
-  const pace_dtype dtype = sizeof(S) == 4 ? PACE_FLOAT32 : part.dtype;
   wait_for_previous_kernel();
   of_value.stage(shared_memory());
   of_slope.stage(shared_memory() + of_value.bytes());
   finish_staging();
-  const NarrowableTable value{of_value.table(shared_memory()), of_value.plan.format};
-  const ArrangedTable<float> slope = of_slope.table(shared_memory() + of_value.bytes());
+  ArrangedTable<float> value = of_value.table(shared_memory());
+  if (kPlain) value.switches = {Mode::kExtend, value.switches.has_origins, false};
+  ArrangedTable<float> slope = value;
+  slope.order = value.order + 1;
+  slope.words += of_value.bytes();
   PACE_NO_UNROLL
   for (Turns turns(schedule); !turns.is_done(); turns.advance([] {})) {
-    const int64_t pack = int64_t(turns.unit) * kWarp + threadIdx.x % kWarp;
+    const uint32_t pack = turns.unit * kWarp + threadIdx.x % kWarp;
     if (pack >= work.packs) continue;
-    const int64_t row = part.space.ndim == 1 ? 0 : work.packs_per_row.divide(pack);
-    const int64_t column = (pack - row * work.packs_per_row.divisor) * N;
-    const auto line_of = [&](const Operand& operand) {
-      char* start = part.space.ndim <= 2 ? operand.data + row * operand.strides[1]
-                                         : start_of_row(part.space, operand, row);
-      return Columns{start, operand.strides[0], dtype};
+    const uint32_t row = part.space.ndim == 1 ? 0 : work.packs_per_row.divide(pack);
+    const int64_t column =
+        int64_t(pack - row * uint32_t(work.packs_per_row.divisor)) * kPackSize<S>;
+    const uint32_t live = (1u << smaller<int64_t>(part.space.width() - column, kPackSize<S>)) - 1;
+    const auto first = [&](const Operand& operand, int64_t step) {
+      return global<S>(operand.data + row * operand.strides[1]) + column * step;
     };
-    const auto is_whole = [&](const Columns& line) {
-      return column <= width - N && has_packs<S>(line, 0);
-    };
-    const auto read = [&](const Operand& operand) {
-      const Columns line = line_of(operand);
-      return read_pack<S>(line, column, width, is_whole(line));
-    };
-    const auto write = [&](const Operand& operand, const float (&values)[N]) {
-      const Columns line = line_of(operand);
-      write_pack<S>(line, column, width, is_whole(line), narrow<S>(values, dtype));
-    };
-    const Pack x_pack = read(part.x), gate_pack = read(part.gate), grad_pack = read(part.grad);
-    float x[N], t[N], y[N], gate[N], grad[N];
-    int piece[N];
-    widen<S>(x_pack, dtype, x);
-    round_each(x, value.format, x);
-    locate(value, x, piece, t);
-    evaluate_located(slope, x, piece, t, y);
-    widen<S>(gate_pack, dtype, gate);
-    widen<S>(grad_pack, dtype, grad);
-    apply_gate_backward(gate, grad, y);
-    write(part.out, y);
-    if (!part.grad_gate.data) continue;
-    if (value.format != PACE_FLOAT32 && value.order == 0) {
-      evaluate_narrow_located(value, x, piece, t, y);
+    const auto step_of = [](const Operand& operand) { return operand.strides[0] / int(sizeof(S)); };
+    const bool whole = work.contiguous && live == kWholePack<S>;
+    Pack x, gate, grad;
+    if (whole) {
+      x = load_pack(first(part.x, 1));
+      gate = load_pack(first(part.gate, 1));
+      grad = load_pack(first(part.grad, 1));
     } else {
-      evaluate_located(value, x, piece, t, y);
+      const auto read = [&](const Operand& from) {
+        return gather(first(from, step_of(from)), step_of(from), live);
+      };
+      x = read(part.x), gate = read(part.gate), grad = read(part.grad);
     }
-    widen<S>(grad_pack, dtype, grad);
-    with_constant<S>(dtype, [&](auto known) { apply_gate(known.value, value.order, grad, y); });
-    write(part.grad_gate, y);
+    if constexpr (kPlain) {
+      differentiate_pack<S>(value, slope, part.dtype, x, gate, grad);
+    } else {
+      differentiate_pack<S>(NarrowableTable{value, of_value.plan.format}, slope, part.dtype, x,
+                            gate, grad);
+    }
+    const auto write = [&](const Operand& to, const Pack& result) {
+      whole ? store_pack(first(to, 1), result)
+            : scatter(first(to, step_of(to)), step_of(to), live, result);
+    };
+    write(part.out, x);
+    if (part.grad_gate.data) write(part.grad_gate, gate);
   }
 }
 
 }  // namespace
 
-void launch_gate_backward(const Launcher& launcher, const Choice& choice,
+void launch_gate_backward(const Launcher& launcher, const Choice& choice, const pace_table& table,
                           const PlanRef<float>& plan, const Elements& part) {
-  const int64_t packs = ceil_div<int64_t>(part.space.width(), sizeof(Pack) / size_of(part.dtype));
-  const PackedRows work{part, part.space.count / part.space.width() * packs, Divider::by(packs)};
-  const int units = int(ceil_div<int64_t>(work.packs, kWarp));
+  const int size = size_of(part.dtype);
+  const int64_t packs = ceil_div<int64_t>(part.space.width(), kPackBytes / size);
+  PackedRows work{part, uint32_t(part.space.count / part.space.width() * packs), Divider::by(packs),
+                  true};
+  for (const Operand* operand : {&part.x, &part.gate, &part.out, &part.grad, &part.grad_gate}) {
+    if (!operand->data) continue;
+    work.contiguous &= operand->strides[0] == size &&
+                       (uintptr_t(operand->data) | operand->strides[1]) % kPackBytes == 0;
+  }
+  const int units = ceil_div<uint32_t>(work.packs, kWarp);
   const Tiling tiling = tile_units(launcher.device(), choice.shared_bytes, units,
-                                   2 * kWarp * sizeof(Pack), false, INT32_MAX);
+                                   2 * kWarp * kPackBytes, false, INT32_MAX);
   Staging<float> value{plan, choice.copies_log2}, slope = value;
   ++slope.plan.order;
-  const auto kernel = with_stored_type<float>(
-      part.dtype, [](auto stored) { return &gate_backward_kernel<decltype(stored)>; });
+  // Only a plan of the caller's is known to have good points.
+  const bool plain =
+      table.plan && mode_of(table) == Mode::kExtend && table.arithmetic == PACE_ARITHMETIC_WIDE;
+  const auto kernel = with_stored_type<float>(part.dtype, [&](auto stored) {
+    return plain ? &gate_backward_kernel<decltype(stored), true>
+                 : &gate_backward_kernel<decltype(stored), false>;
+  });
   launcher.launch(kernel, tiling.grid, work, start_schedule(launcher, tiling, units, {}), value,
                   slope);
 }

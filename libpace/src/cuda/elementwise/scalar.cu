@@ -5,17 +5,22 @@
 namespace pace::cuda {
 namespace {
 
+// Roles and the gate's gradient get kernels of their own, so that they cost the rest no registers.
+bool is_special(pace_role role, const Elements& part) {
+  return is_row_role(role) || part.grad.data;
+}
+
 // With no x, each element's index gives the bits of its x.
-template <class T, class Table>
+template <class T, bool kSpecial, class Table>
 PACE_DEVICE void evaluate_elements(const Table& table, pace_role role, const Elements& part) {
   const Space& space = part.space;
   for (int64_t i = thread_in_grid(); i < space.count; i += threads_in_grid()) {
     const T x = part.x.data ? load<T>(space.address(part.x, i), part.dtype)
                             : T(from_16_bits(uint16_t(i), part.dtype));
-    T y[1] = {evaluate_in_role(table, role, x)};
+    T y[1] = {kSpecial ? evaluate_in_role(table, role, x) : evaluate_one(table, x)};
     if (part.gate.data) {
       const T gate[1] = {load<T>(space.address(part.gate, i), part.dtype)};
-      if (part.grad.data) {
+      if (kSpecial && part.grad.data) {
         apply_gate_backward(gate, {load<T>(space.address(part.grad, i), part.dtype)}, y);
       } else {
         apply_gate(part.dtype, table.order, gate, y);
@@ -25,17 +30,17 @@ PACE_DEVICE void evaluate_elements(const Table& table, pace_role role, const Ele
   }
 }
 
-template <class T>
+template <class T, bool kSpecial>
 __global__ void raw_kernel(const __grid_constant__ pace_table table,
                            const __grid_constant__ Elements part, const bool linear_scan) {
   __shared__ Rules<T> rules;
   check_and_make_rules(table, part.dtype, rules);
-  evaluate_elements<T>(RawTable<T>(table, rules, linear_scan), table.role, part);
+  evaluate_elements<T, kSpecial>(RawTable<T>(table, rules, linear_scan), table.role, part);
 }
 
-template <class T>
+template <class T, bool kSpecial>
 __global__ void planned_kernel(const PlanRef<T> plan, const __grid_constant__ Elements part) {
-  evaluate_elements<T>(PlannedTable<T>(plan), plan.role, part);
+  evaluate_elements<T, kSpecial>(PlannedTable<T>(plan), plan.role, part);
 }
 
 __global__ void copy_kernel(const __grid_constant__ Elements part) {
@@ -49,13 +54,16 @@ __global__ void copy_kernel(const __grid_constant__ Elements part) {
 template <class T>
 void launch_raw(const Launcher& launcher, const pace_table& table, const Elements& part,
                 bool linear_scan) {
-  launcher.launch(raw_kernel<T>, scalar_grid(launcher.device(), part.space.count), table, part,
+  const auto kernel = is_special(table.role, part) ? raw_kernel<T, true> : raw_kernel<T, false>;
+  launcher.launch(kernel, scalar_grid(launcher.device(), part.space.count), table, part,
                   linear_scan);
 }
 
 template <class T>
 void launch_planned(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part) {
-  launcher.launch(planned_kernel<T>, scalar_grid(launcher.device(), part.space.count), plan, part);
+  const auto kernel =
+      is_special(plan.role, part) ? planned_kernel<T, true> : planned_kernel<T, false>;
+  launcher.launch(kernel, scalar_grid(launcher.device(), part.space.count), plan, part);
 }
 
 template <class T>

@@ -1,267 +1,18 @@
 // A contiguous row held in the registers of a group of threads: read once and written once.
+// HeldRow is a Share of rows/passes.cuh.
 #pragma once
 
 #include "cuda/kernels.cuh"
-#include "cuda/staging.cuh"
+#include "cuda/rows/group.cuh"
 
 namespace pace::cuda {
 
-// Row r starts r steps into x and out.
-struct HeldRows {
-  char *x, *out;
-  int64_t x_step, out_step;
-  int count, width;
-  int group, rows_per_block, rounds;
-};
-
-// A row is cut into packs from its first 16-byte boundary in out, and its head wraps around to the
-// end. So every row has equally many packs whatever its alignment, and only the last two can be
-// ragged. A thread has kSlots of them, dealt out from the end, which puts those two in slot 0.
-template <pace_dtype kDtype, int kSlots>
-class RowShare {
- public:
-  using S = std::conditional_t<kDtype == PACE_FLOAT32, float, uint16_t>;
-  static constexpr int kSize = kPackSize<S>;
-  using Values = float[kSize];
-
-  PACE_DEVICE explicit RowShare(const HeldRows& rows) : rows_(rows) {
-    const int place = threadIdx.x / rows.group;
-    row_ = blockIdx.x * rows.rounds * rows.rows_per_block + place;
-    start_ = (ceil_div(rows.width, kSize) - 1 - int(threadIdx.x - place * rows.group)) * kSize;
-    prefetch(row_);
-  }
-
-  // Calls process(row) on each of this block's rows in turn. All its threads must come here.
-  template <class Process>
-  PACE_DEVICE void for_each(Process process) {
-    PACE_NO_UNROLL
-    for (int left = rows_.rounds; left > 0; --left, row_ += rows_.rows_per_block) {
-      if (row_ >= rows_.count) row_ = 0, start_ = -1;  // it still takes part in the folds
-      S* const out = global<S>(rows_.out + row_ * rows_.out_step);
-      column_ = start_ + -uintptr_t(out) % sizeof(Pack) / sizeof(S);
-      out_ = kept_global(out + column_);
-      Loaded row{{*this}, {}, 0};
-      const S* const x = global<S>(rows_.x + row_ * rows_.x_step);
-      load(kept_global(x + column_), row.packs);
-      row.leading = x;
-      if (left > 1) prefetch(row_ + rows_.rows_per_block);
-      process(row);
-    }
-  }
-
- private:
-  // The Row of core/rows.h, over whatever Self::read(k, values) gives.
-  template <class Self>
-  struct Row {
-    RowShare& share;
-
-    template <class Op>
-    PACE_DEVICE float fold(Op op) {
-      float total = Op::kIdentity;
-      each([&](int k, const Values& values) {
-        const int live = share.rows_.width - share.start_;
-        if (k > 0 || live >= kSize) {
-          PACE_EACH(e, kSize) total = op.add(total, values[e]);
-        } else {
-          PACE_EACH(e, kSize - 1) total = e < live ? op.add(total, values[e]) : total;
-        }
-      });
-      return share.template across_group<Op>(total);
-    }
-
-    template <class Finish>
-    PACE_DEVICE void write(Finish finish, const Norm* norm) {
-      each([&](int k, Values& y) {
-        PACE_EACH(e, kSize) y[e] = finish(y[e]);
-        if (norm) share.apply_columns(*norm, k, y);
-        share.store(k, narrow<S>(y, kDtype));
-      });
-    }
-
-    template <class Visit>
-    PACE_DEVICE void each(Visit visit) {
-      PACE_EACH(k, kSlots) {
-        if (!share.has(k)) break;
-        Values values;
-        static_cast<Self*>(this)->read(k, values);
-        visit(k, values);
-      }
-    }
-  };
-
-  struct Computed : Row<Computed> {
-    Values slots[kSlots];
-
-    PACE_DEVICE explicit Computed(RowShare& share) : Row<Computed>{share} {}
-
-    PACE_DEVICE void read(int k, Values& values) const {
-      PACE_EACH(e, kSize) values[e] = slots[k][e];
-    }
-  };
-
-  struct Loaded : Row<Loaded> {
-    Pack packs[kSlots];
-    const S* leading;
-
-    // Each pass widens again: the compiler would rather keep twice the registers.
-    PACE_DEVICE void read(int k, Values& values) {
-      if (sizeof(S) == 2) PACE_EACH(w, 4) asm volatile("" : "+r"(packs[k].word[w]));
-      widen<S>(packs[k], kDtype, values);
-    }
-
-    using Row<Loaded>::fold;
-
-#if __CUDA_ARCH__ >= 800
-    // 16-bit numbers are compared in pairs, as they are stored. A ragged pack needs no mask,
-    // because it is filled up from the row's own start.
-    PACE_DEVICE float fold(Greatest<float> op) {
-      if (sizeof(S) == 4) return Row<Loaded>::fold(op);
-      uint32_t pair = narrow_pair(op.kIdentity, op.kIdentity, kDtype);
-      PACE_EACH(k, kSlots) {
-        if (!this->share.has(k)) break;
-        PACE_EACH(w, 4) {
-          if (kDtype == PACE_FLOAT16)
-            asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(packs[k].word[w]));
-          if (kDtype == PACE_BFLOAT16)
-            asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(packs[k].word[w]));
-        }
-      }
-      const float greatest = op.merge(from_16_bits(pair, kDtype), from_16_bits(pair >> 16, kDtype));
-      return this->share.template across_group<Greatest<float>>(greatest);
-    }
-#endif
-
-    // It is read before the first fold, and so before anyone writes.
-    PACE_DEVICE float first() const {
-      Values values;
-      widen<S>(pack_of<S>({*leading}), kDtype, values);
-      return values[0];
-    }
-
-    template <class Map>
-    PACE_DEVICE Computed mapped(Map map) {
-      Computed result(this->share);
-      PACE_EACH(k, kSlots) {
-        if (this->share.has(k)) {
-          read(k, result.slots[k]);
-          map(result.slots[k]);
-        } else {
-          // Left unset, or set any earlier, an empty slot would take registers beside the packs.
-          PACE_EACH(e, kSize) asm volatile("mov.b32 %0, 0;" : "=f"(result.slots[k][e]));
-        }
-      }
-      return result;
-    }
-  };
-
-  // Pointers below are to where slot 0's pack starts, and other slots lie this far before it.
-  PACE_DEVICE int back(int k) const { return k * rows_.group * kSize; }
-  PACE_DEVICE bool has(int k) const { return start_ >= back(k); }
-  PACE_DEVICE bool is_ragged(int k) const { return k == 0 && column_ + kSize > rows_.width; }
-
-  template <class W>
-  PACE_DEVICE W& element(W* slot_zero, int k, int e) const {
-    if (k > 0) return (slot_zero - back(k))[e];
-    return (column_ + e < rows_.width ? slot_zero : slot_zero - rows_.width)[e];
-  }
-
-  template <class Op>
-  PACE_DEVICE static float across_lanes(float value, int lanes) {
-    PACE_UNROLL
-    for (int reach = 1; reach < kWarp; reach *= 2) {
-      if (reach > 1 && reach >= lanes) break;
-      value = Op::merge(value, __shfl_xor_sync(kAllLanes, value, reach));
-    }
-    return value;
-  }
-
-  template <class Op>
-  PACE_DEVICE float across_group(float value) {
-    value = across_lanes<Op>(value, rows_.group);
-    if (rows_.group <= kWarp) return value;
-    // A group of several warps has its block to itself.
-    const int warps = rows_.group / kWarp, lanes = 1 << bit_width(warps - 1);
-    const int source = threadIdx.x & (lanes - 1);
-    auto* const scratch = reinterpret_cast<float*>(shared_memory());  // kFoldScratchBytes
-    turn_ ^= kResidentThreads / kWarp;
-    if (threadIdx.x % kWarp == 0) scratch[turn_ + threadIdx.x / kWarp] = value;
-    __syncthreads();
-    return across_lanes<Op>(source < warps ? scratch[turn_ + source] : Op::kIdentity, lanes);
-  }
-
-  // One pack of a vector that runs beside the row, from element `skip` of slot k on.
-  template <class W>
-  PACE_DEVICE Pack gather(const W* vector, int k, int skip = 0) const {
-    W elements[kPackSize<W>];
-    PACE_EACH(e, kPackSize<W>) elements[e] = element(vector, k, skip + e);
-    return pack_of(elements);
-  }
-
-  template <class W>
-  PACE_DEVICE Pack read_pack(const char* data, int k, int skip = 0) const {
-    const W* vector = global<W>(const_cast<char*>(data)) + column_;
-    if (is_ragged(k) || uintptr_t(vector) % sizeof(Pack)) return gather(vector, k, skip);
-    return load_pack(vector - back(k) + skip);
-  }
-
-  PACE_DEVICE void read_columns(const Columns& columns, int k, Values& values) const {
-    if (kDtype == PACE_FLOAT32 || columns.dtype == kDtype)
-      return widen<S>(read_pack<S>(columns.data, k), kDtype, values);
-    if constexpr (kDtype != PACE_FLOAT32) {
-      PACE_EACH(half, 2) {
-        const Pack pack = read_pack<float>(columns.data, k, 4 * half);
-        PACE_EACH(e, 4) values[4 * half + e] = element_of<float>(pack, e);
-      }
-    }
-  }
-
-  PACE_DEVICE void apply_columns(const Norm& norm, int k, Values& y) const {
-    Values columns;
-    if (norm.weight.data) {
-      read_columns(norm.weight, k, columns);
-      PACE_EACH(e, kSize) y[e] *= columns[e];
-    }
-    if (norm.bias.data) {
-      read_columns(norm.bias, k, columns);
-      PACE_EACH(e, kSize) y[e] += columns[e];
-    }
-  }
-
-  // All loads are issued before any is waited for.
-  PACE_DEVICE void load(const S* x, Pack (&packs)[kSlots]) const {
-    if (uintptr_t(x) % sizeof(Pack)) {
-      PACE_EACH(k, kSlots) packs[k] = has(k) ? gather(x, k) : Pack{};
-      return;
-    }
-    PACE_EACH(k, kSlots)
-    packs[k] = has(k) && !is_ragged(k) ? load_pack(x - back(k)) : Pack{};
-    if (has(0) && is_ragged(0)) packs[0] = gather(x, 0);
-  }
-
-  PACE_DEVICE void store(int k, const Pack& pack) const {
-    if (!is_ragged(k)) {
-      store_pack(out_ - back(k), pack);
-      return;
-    }
-    PACE_EACH(e, kSize) {
-      if (start_ + e < rows_.width) element(out_, 0, e) = element_of<S>(pack, e);
-    }
-  }
-
-  // Keeps memory busy during other work. One thread asks for the whole block.
-  PACE_DEVICE void prefetch(int row) const {
-    const int bytes = rows_.width * sizeof(S);
-    if (threadIdx.x > 0 || row >= rows_.count) return;
-    const int run = rows_.x_step == bytes ? smaller(rows_.rows_per_block, rows_.count - row) : 1;
-    prefetch_range(rows_.x + row * rows_.x_step, run * bytes);
-  }
-
-  const HeldRows& rows_;
-  S* out_;
-  int row_, turn_ = 0;
-  int start_;   // of slot 0's pack, counted from the head's end; negative if there is none
-  int column_;  // the same, counted from the row's start
-};
+// A kernel for rare tables serves both 16-bit dtypes, which costs it a few percent.
+constexpr pace_dtype kAny16Bits = -1;
+template <pace_dtype kDtype>
+constexpr pace_dtype kCoarse = kDtype == PACE_FLOAT32 ? kDtype : kAny16Bits;
+template <pace_dtype kDtype>
+constexpr int kElementSize = kDtype == PACE_FLOAT32 ? 4 : 2;
 
 // Returns visit(dtype), with the dtype as a compile-time constant.
 template <class Visit>
@@ -279,26 +30,264 @@ auto with_held_dtype(pace_dtype dtype, Visit visit) {
   fail(PACE_ERROR_INTERNAL, "no kernel holds rows of %s", pace::name_of(dtype));
 }
 
-// Launches the kernel once for each run of evenly spaced rows.
+// Row r starts r steps into each array. grad or out may be null.
+struct HeldRows {
+  char *x, *grad, *out;
+  int64_t x_step, grad_step, out_step;
+  int count, width;
+  pace_dtype dtype;
+  RowTiling tiling;
+};
+
+// A row is cut into packs at the 16-byte boundaries of out, and the threads take them in turn, up
+// to kSlots each. The first and the last pack can reach beyond the row. In such a ragged launch the
+// last is dealt out first, so that only slot 0 needs masks.
+template <pace_dtype kDtype, int kSlotCount, bool kHasGrad, bool kOwnBarrier = false>
+class HeldRow {
+ public:
+  using S = std::conditional_t<kDtype == PACE_FLOAT32, float, uint16_t>;
+  using T = float;
+  static constexpr int kSize = kPackSize<S>, kSlots = kSlotCount;
+  using Values = float[kSize];
+
+  struct Span {
+    int slot, column;
+    bool whole;
+  };
+
+  PACE_DEVICE explicit HeldRow(const HeldRows& rows) : rows_(rows), group_(rows.tiling) {
+    const RowTiling& tiling = rows.tiling;
+    row_ = (blockIdx.x >> tiling.cluster_log2) * tiling.block_rows + group_.index();
+    member_ = group_.member();
+    prefetch(row_);
+  }
+
+  // How many columns before this thread's first row its packs start.
+  PACE_DEVICE int first_lead() const { return lead_of(smaller(row_, rows_.count - 1)); }
+  PACE_DEVICE int row_in_block() const { return group_.index(); }
+  PACE_DEVICE bool is_first_member() const { return member_ == 0; }
+
+  // Calls process() on each of this block's rows in turn. All its threads must come here.
+  template <class Process>
+  PACE_DEVICE void for_each_row(Process process) {
+    PACE_NO_UNROLL
+    for (int rounds = rows_.tiling.rounds; rounds > 0; --rounds, row_ += rows_.tiling.round_rows) {
+      load();
+      if (rounds > 1 && rows_.tiling.prefetches) prefetch(row_ + rows_.tiling.round_rows);
+      process();
+    }
+  }
+
+  template <bool, class Visit>
+  PACE_DEVICE void each(bool, Visit visit) {
+    recheck_slots();
+    PACE_EACH(k, kSlots) {
+      if (!has(k)) break;
+      visit(span(k));
+    }
+  }
+
+  // A pass in which compute(span, values) gives values that stay in registers.
+  template <class Compute>
+  PACE_DEVICE void keep(Values (&kept)[kSlots], Compute compute) {
+    recheck_slots();
+    PACE_EACH(k, kSlots) {
+      if (has(k)) {
+        compute(span(k), kept[k]);
+      } else {
+        // Left unset, or set any earlier, an empty slot would take registers beside the packs.
+        PACE_EACH(e, kSize) asm volatile("mov.b32 %0, 0;" : "=f"(kept[k][e]));
+      }
+    }
+  }
+
+  template <class Op, int K>
+  PACE_DEVICE void merge(float (&totals)[K]) {
+    group_.template merge<Op>(totals);
+  }
+
+  template <class Op, bool, int K, class Add>
+  PACE_DEVICE void fold(bool, float (&totals)[K], Add add) {
+    PACE_EACH(k, K) totals[k] = Op::kIdentity;
+    each<false>(false, [&](Span span) { add(span, totals); });
+    merge<Op>(totals);
+  }
+
+  // It needs no masks, as x reads as -infinity beyond the row's ends.
+  PACE_DEVICE float greatest() {
+    float total[1] = {-kInfinity<float>};
+    with_constant<S>(dtype(), [&](auto known) {
+      uint32_t word = lowest_word(known.value);
+      each<false>(false, [&](Span span) {
+        PACE_EACH(w, 4) word = greater_elements(word, x_[span.slot].word[w], known.value);
+      });
+      Values values;
+      widen<S>(Pack{{word}}, known.value, values);
+      PACE_EACH(e, kSize / 4) total[0] = Greatest<float>::merge(total[0], values[e]);
+    });
+    merge<Greatest<float>>(total);
+    return total[0];
+  }
+
+  PACE_DEVICE int width() const { return rows_.width; }
+  PACE_DEVICE bool has_out() const { return !kHasGrad || rows_.out; }
+
+  // It is read before the first merge, and so before anyone writes.
+  PACE_DEVICE float first() const {
+    Values values;
+    widen<S>(pack_of<S>({*start_of(rows_.x, rows_.x_step)}), dtype(), values);
+    return values[0];
+  }
+
+  PACE_DEVICE void read(Span span, Values& x) { widen_again(x_[span.slot], x); }
+  PACE_DEVICE void read_grad(Span span, Values& grad) { widen_again(grad_[span.slot], grad); }
+  PACE_DEVICE void read(Span span, Values& x, Values& grad) {
+    read(span, x);
+    read_grad(span, grad);
+  }
+
+  // A norm's weight or bias, which is contiguous, in float32 or in x's dtype.
+  PACE_DEVICE void read(Span span, const Columns& vector, Values& values) const {
+    if (kSize == 4 || vector.dtype == dtype()) {
+      widen<S>(read_any(global<S>(vector.data) + span.column, live(span)), dtype(), values);
+    } else {
+      PACE_EACH(half, kSize / 4) {
+        const Pack pack = read_any(global<float>(vector.data) + span.column + 4 * half,
+                                   live(span) >> 4 * half & 15);
+        PACE_EACH(e, 4) values[4 * half + e] = element_of<float>(pack, e);
+      }
+    }
+  }
+
+  PACE_DEVICE void write(Span span, const Values& values) const {
+    const Pack pack = narrow<S>(values, dtype());
+    if (span.whole) return store_pack(out_ + span.column, pack);
+    scatter(out_ + span.column, 1, edge_, pack);
+  }
+
+  // A bit for each of the span's columns that is within the row.
+  PACE_DEVICE uint32_t live(Span span) const { return span.slot == 0 ? edge_ : kWholePack<S>; }
+
+ private:
+  PACE_DEVICE pace_dtype dtype() const { return kDtype == kAny16Bits ? rows_.dtype : kDtype; }
+  PACE_DEVICE bool has(int k) const { return left_ > k * rows_.tiling.members; }
+
+  // The compiler would otherwise keep each slot's test and address from one pass to the next.
+  PACE_DEVICE void recheck_slots() { asm volatile("" : "+r"(left_), "+r"(column_)); }
+
+  PACE_DEVICE Span span(int k) const {
+    if (k == 0) return {0, edge_column_, edge_ == kWholePack<S>};
+    return {k, column_ + k * kSize * rows_.tiling.members, true};
+  }
+
+  // A thread whose row is past the end has no packs, but takes part in the merges.
+  PACE_DEVICE S* start_of(char* array, int64_t step) const {
+    return global<S>(array + smaller(row_, rows_.count - 1) * step);
+  }
+
+  PACE_DEVICE int lead_of(int row) const {
+    const uint32_t address = has_out() ? uintptr_t(rows_.out) + row * rows_.out_step
+                                       : uintptr_t(rows_.x) + row * rows_.x_step;
+    return address % sizeof(Pack) / sizeof(S);
+  }
+
+  PACE_DEVICE void load() {
+    int packs = uint32_t(rows_.width) / kSize;
+    edge_column_ = column_ = member_ * kSize;
+    edge_ = kWholePack<S>;
+    if (rows_.tiling.ragged) {
+      const int lead = lead_of(row_);
+      packs = uint32_t(rows_.width + lead + kSize - 1) / kSize;
+      column_ -= kSize + lead;
+      edge_column_ = member_ == 0 ? (packs - 1) * kSize - lead : column_;
+      if (member_ == 0) edge_ >>= edge_column_ + kSize - rows_.width;
+      if (member_ == 1) edge_ &= edge_ << lead;
+    }
+    left_ = row_ < rows_.count ? packs - member_ : 0;
+    out_ = kept_global(start_of(rows_.out, rows_.out_step));
+    const S* x = kept_global(start_of(rows_.x, rows_.x_step));
+    const S* grad = kHasGrad ? kept_global(start_of(rows_.grad, rows_.grad_step)) : x;
+    const uint32_t lowest =
+        with_constant<S>(dtype(), [](auto known) { return lowest_word(known.value); });
+    // All loads are issued before any is waited for, and so the edge comes last.
+    const auto load_slots = [&](auto read) {
+      PACE_EACH(back, kSlots) {
+        const int k = kSlots - 1 - back;
+        x_[k] = has(k) ? read(x, span(k), lowest) : Pack{};
+        if (kHasGrad) grad_[k] = has(k) ? read(grad, span(k), 0) : Pack{};
+      }
+    };
+    const auto gathered = [&](const S* row, Span span, uint32_t filling) {
+      return gather(row + span.column, 1, live(span), filling);
+    };
+    if (rows_.tiling.skewed) return load_slots(gathered);
+    load_slots([&](const S* row, Span span, uint32_t filling) {
+      return span.whole ? load_pack(row + span.column) : gathered(row, span, filling);
+    });
+  }
+
+  template <class W>
+  PACE_DEVICE static Pack read_any(const W* first, uint32_t live) {
+    const bool whole = live == kWholePack<W> && uintptr_t(first) % sizeof(Pack) == 0;
+    return whole ? load_pack(first) : gather(first, 1, live);
+  }
+
+  // Each pass widens again: the compiler would rather keep twice the registers.
+  PACE_DEVICE void widen_again(Pack& pack, Values& values) const {
+    if (sizeof(S) == 2) PACE_EACH(w, 4) asm volatile("" : "+r"(pack.word[w]));
+    widen<S>(pack, dtype(), values);
+  }
+
+  // Keeps memory busy during other work. One thread asks for its block's share.
+  PACE_DEVICE void prefetch(int row) const {
+    if (threadIdx.x > 0 || row >= rows_.count) return;
+    const int bytes = rows_.width * sizeof(S) >> rows_.tiling.cluster_log2;
+    const int run = smaller(rows_.tiling.rows_per_block, rows_.count - row);
+    const auto ask = [&](const char* array, int64_t step) {
+      prefetch_range(array + row * step + group_.rank() * bytes,
+                     step == bytes ? run * bytes : bytes);
+    };
+    ask(rows_.x, rows_.x_step);
+    if (kHasGrad) ask(rows_.grad, rows_.grad_step);
+  }
+
+  const HeldRows& rows_;
+  Group<kOwnBarrier> group_;
+  int row_, member_;
+  S* out_;
+  int left_;                  // the packs from this thread's first to the row's end
+  int column_, edge_column_;  // where slot 0 would start if no pack were moved, and where it does
+  uint32_t edge_;             // slot 0's live columns
+  Pack x_[kSlots], grad_[kSlots];
+};
+
+// The run of evenly spaced rows that begins with row `first`.
+inline HeldRows held_rows(const Elements& starts, const Line& line, const RowTiling& tiling,
+                          int64_t first = 0) {
+  const auto start = [&](const Operand& operand) {
+    return operand.data ? starts.space.address(operand, first) : nullptr;
+  };
+  return {start(starts.x),
+          start(starts.grad),
+          start(starts.out),
+          starts.x.strides[0],
+          starts.grad.strides[0],
+          starts.out.strides[0],
+          int(starts.space.width()),
+          int(line.width),
+          starts.dtype,
+          tiling};
+}
+
+// Launches the kernel once for each such run.
 template <class Function, class... Arguments>
 void launch_held(const Launcher& launcher, Function* kernel, RowCapacity capacity,
                  const Choice& choice, const Elements& starts, const Line& line,
                  const Arguments&... arguments) {
-  const Space& space = starts.space;
-  const RowTiling tiling = tile_rows(launcher.device(), choice.shared_bytes, int(space.width()),
-                                     int(line.width), kPackBytes / size_of(starts.dtype), capacity);
-  for (int64_t first = 0; first < space.count; first += space.width()) {
-    const HeldRows rows{space.address(starts.x, first),
-                        space.address(starts.out, first),
-                        starts.x.strides[0],
-                        starts.out.strides[0],
-                        int(space.width()),
-                        int(line.width),
-                        tiling.group,
-                        tiling.grid.threads / tiling.group,
-                        tiling.rounds};
-    launcher.launch(kernel, tiling.grid, rows, arguments...);
-  }
+  const RowTiling tiling =
+      tile_rows(launcher.device_with_clusters(), starts, line, capacity, choice.shared_bytes);
+  for (int64_t first = 0; first < starts.space.count; first += starts.space.width())
+    launcher.launch(kernel, tiling.grid, held_rows(starts, line, tiling, first), arguments...);
 }
 
 }  // namespace pace::cuda

@@ -2,15 +2,10 @@
 // kLikely is the range reduction that such a table usually has, and gets code of its own.
 #pragma once
 
-#include "core/roles.h"
+#include "cuda/rows/passes.cuh"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {
-
-template <class T>
-struct ValueAndSlope {
-  T value, slope;
-};
 
 // Any table, from global memory. It is out of line, so that the table's fields take no registers
 // during the row's other work.
@@ -31,8 +26,9 @@ __device__ __noinline__ ValueAndSlope<T> row_scale(const PlanRef<T>& plan, T x) 
 }
 
 // A plan copied as it is to shared memory, for a row that is held in registers. A call would spill
-// those, so this takes only tables that need none: see can_scale_held_rows.
-template <Mode kLikely>
+// those, so this takes only tables that need none: see can_scale_held_rows. With kSurely, the table
+// is known to be the usual one.
+template <Mode kLikely, bool kSurely>
 struct StagedScale {
   const PlanRef<float>& plan;
   int offset;  // in shared memory
@@ -41,22 +37,28 @@ struct StagedScale {
     stage_bytes(shared_memory() + offset, plan.bytes, plan.layout.answers_offset);
   }
 
-  PACE_DEVICE float operator()(float x) const {
+  PACE_DEVICE float operator()(float x) const { return with_slope(x).value; }
+
+  // The assignments to the table's switches tell the compiler what it can drop.
+  PACE_DEVICE ValueAndSlope<float> with_slope(float x) const {
     const char* shared = kept(shared_memory() + offset);
-    NarrowableTable table{{IndexedTable<float>(shared, plan.layout, 0),
-                           reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
-                           Word<float>::count_for(plan.layout.degree), 1},
-                          plan.format};
+    ArrangedTable<float> table(
+        IndexedTable<float>(shared, plan.layout, 0),
+        reinterpret_cast<const Word<float>*>(shared + plan.layout.words_offset),
+        Word<float>::count_for(plan.layout.degree), 1);
     const Mode mode = table.switches.mode;
-    // The assignments below tell the compiler what it can drop.
-    if (mode == kLikely && !table.switches.hardware) {
+    float value[1], slope[1];
+    if (kSurely || (mode == kLikely && !table.switches.hardware)) {
       table.switches = {kLikely, table.switches.has_origins, false};
-      return evaluate_one(static_cast<const ArrangedTable<float>&>(table), x);
+      evaluate_with_slope(table, {x}, value, slope);
+    } else {
+      table.switches.mode =
+          mode == kLikely ? kLikely : Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));
+      __builtin_assume(plan.format != PACE_FLOAT64);
+      evaluate_scaled_with_slope(NarrowableTable{table, plan.format}, kLikely == Mode::kRsqrt, {x},
+                                 value, slope);
     }
-    table.switches.mode =
-        mode == kLikely ? kLikely : Mode(smaller(unsigned(mode), unsigned(Mode::kNan)));
-    __builtin_assume(table.format != PACE_FLOAT64);
-    return evaluate_scaled(table, kLikely == Mode::kRsqrt, x);
+    return {value[0], slope[0]};
   }
 };
 

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "cuda/kernels.cuh"
-#include "cuda/lines.cuh"
+#include "cuda/rows/lines.cuh"
+#include "cuda/rows/passes.cuh"
 #include "cuda/rows/team.cuh"
 
 namespace pace::cuda {
@@ -12,19 +13,29 @@ struct StreamedRows {
   Elements starts;
   Line line;
   StreamTiling tiling;
+  int64_t whole_columns;  // a pack that starts before this column ends within the row
 };
 
-// S is how the elements are stored, and T the arithmetic type. Doubles serve every dtype.
-template <class S, class T>
+// It is out of line to keep the kernels small.
+__device__ __noinline__ inline char* start_of_row(const Space& space, const Operand& starts,
+                                                  int64_t row) {
+  return space.address(starts, row);
+}
+
+// A Share of rows/passes.cuh. S is how the elements are stored; doubles serve every dtype.
+// With kSplitsLoop, the aligned packs within a row get a loop of their own, which doubles the code.
+template <class S, class Arithmetic, bool kSplitsLoop = false>
 class RowStream {
  public:
-  static constexpr int kSize = kPackSize<S>;
+  using T = Arithmetic;
+  static constexpr int kSize = kPackSize<S>, kSlots = 0;
   using Values = T[kSize];
 
   // The columns of one pack. The first and the last pack can reach beyond the row.
   struct Span {
     int64_t column;
     bool whole;
+    bool packed = false;  // known to be whole, and aligned in every array
   };
 
   PACE_DEVICE explicit RowStream(const StreamedRows& rows)
@@ -47,9 +58,9 @@ class RowStream {
     PACE_NO_UNROLL
     for (int64_t first = first_row(); first < space.count; first += stride) {
       const int64_t row = first + team_.row_in_block(), safe_row = smaller(row, space.count - 1);
-      x_ = space.address(rows_.starts.x, safe_row);
-      if (rows_.starts.grad.data) grad_ = space.address(rows_.starts.grad, safe_row);
-      if (rows_.starts.out.data) out_ = space.address(rows_.starts.out, safe_row);
+      x_ = start_of_row(space, rows_.starts.x, safe_row);
+      if (rows_.starts.grad.data) grad_ = start_of_row(space, rows_.starts.grad, safe_row);
+      if (rows_.starts.out.data) out_ = start_of_row(space, rows_.starts.out, safe_row);
       start_ = team_.member() * kSize - (lead < 0 ? lead_at(out_ ? out_ : x_) : lead);
       // A thread whose row is past the end has no packs, but takes part in the merges.
       packs_ = row == safe_row ? own_packs(start_) : 0;
@@ -62,20 +73,22 @@ class RowStream {
     team_.finish();
   }
 
-  // One pass: calls visit(span) for each of this thread's packs. Passes change direction, so each
-  // begins with what the cache is most likely to hold still.
   template <bool kReadsGrad, class Visit>
   PACE_DEVICE void each(bool backwards, Visit visit) const {
     const int step = (backwards ? -kSize : kSize) * (1 << members_log2_);
-    int64_t column = backwards ? start_ - (packs_ - 1) * step : start_;
+    int64_t column = backwards ? start_ - int64_t(packs_ - 1) * step : start_;
     PACE_NO_UNROLL
-    for (int64_t left = packs_; left > 0; --left, column += step) {
-      if (left > kAhead && x_packed_) {
-        const int64_t ahead = larger<int64_t>(column + kAhead * step, 0) * sizeof(S);
-        prefetch_line<Cache::kL2>(x_ + ahead);
-        if (kReadsGrad && grad_packed_) prefetch_line<Cache::kL2>(grad_ + ahead);
+    for (int left = packs_; left > 0; --left, column += step) {
+      if (kSplitsLoop && is_whole(column) && x_packed_ && out_packed_ &&
+          (!kReadsGrad || grad_packed_)) {
+        PACE_NO_UNROLL
+        for (; left > 1; --left, column += step) {
+          if (left > kAhead + 1) prefetch_pack<kReadsGrad>(column + kAhead * step);
+          visit(Span{column, true, true});
+        }
       }
-      visit(Span{column, column >= 0 && column <= width() - kSize});
+      if (left > kAhead + 1 && x_packed_) prefetch_pack<kReadsGrad>(column + kAhead * step);
+      visit(Span{column, is_whole(column)});
     }
   }
 
@@ -97,18 +110,33 @@ class RowStream {
     team_.template merge<Op>(totals);
   }
 
+  PACE_DEVICE T greatest() {
+    T total[1] = {-kInfinity<T>};
+    each<false>(false, [&](Span span) {
+      Values values;
+      read(span, values);
+      pad(*this, span, -kInfinity<T>, values);
+      PACE_EACH(e, kSize) total[0] = Greatest<T>::merge(total[0], values[e]);
+    });
+    team_.template merge<Greatest<T>>(total);
+    return total[0];
+  }
+
   PACE_DEVICE int64_t width() const { return rows_.line.width; }
   PACE_DEVICE bool has_out() const { return rows_.starts.out.data; }
   PACE_DEVICE T first() const { return load<T>(x_, dtype()); }
 
   PACE_DEVICE void read(Span span, Values& values) const {
-    widen<S>(read_pack<S>(x(), span.column, width(), span.whole && x_packed_), dtype(), values);
+    widen<S>(read_pack<S>(x(), span.column, width(), span.packed || (span.whole && x_packed_)),
+             dtype(), values);
   }
 
   // Both loads are issued before either is waited for.
   PACE_DEVICE void read(Span span, Values& values, Values& grads) const {
-    const Pack x_pack = read_pack<S>(x(), span.column, width(), span.whole && x_packed_);
-    const Pack grad_pack = read_pack<S>(grad(), span.column, width(), span.whole && grad_packed_);
+    const Pack x_pack =
+        read_pack<S>(x(), span.column, width(), span.packed || (span.whole && x_packed_));
+    const Pack grad_pack =
+        read_pack<S>(grad(), span.column, width(), span.packed || (span.whole && grad_packed_));
     with_constant<S>(dtype(), [&](auto known) {
       widen<S>(x_pack, known.value, values);
       widen<S>(grad_pack, known.value, grads);
@@ -129,19 +157,12 @@ class RowStream {
   }
 
   PACE_DEVICE void write(Span span, const Values& values) const {
-    write_pack<S>(out(), span.column, width(), span.whole && out_packed_,
+    write_pack<S>(out(), span.column, width(), span.packed || (span.whole && out_packed_),
                   narrow<S>(values, dtype()));
   }
 
   // A bit for each of the span's columns that is within the row.
   PACE_DEVICE uint32_t live(Span span) const { return live_columns<S>(span.column, width()); }
-
-  // Replaces the values beyond the row's ends.
-  PACE_DEVICE void pad(Span span, T padding, Values& values) const {
-    if (span.whole) return;
-    const uint32_t bits = live(span);
-    PACE_EACH(e, kSize) values[e] = bits >> e & 1 ? values[e] : padding;
-  }
 
  private:
   static constexpr int kAhead = 4;  // packs that a thread asks the L2 cache for early
@@ -153,11 +174,21 @@ class RowStream {
   PACE_DEVICE Columns grad() const { return {grad_, rows_.line.grad_step, dtype()}; }
   PACE_DEVICE Columns out() const { return {out_, rows_.line.out_step, dtype()}; }
 
+  PACE_DEVICE bool is_whole(int64_t column) const {
+    return uint64_t(column) < uint64_t(rows_.whole_columns);
+  }
+
+  template <bool kReadsGrad>
+  PACE_DEVICE void prefetch_pack(int64_t column) const {
+    prefetch_line<Cache::kL2>(x_ + column * sizeof(S));
+    if (kReadsGrad && grad_packed_) prefetch_line<Cache::kL2>(grad_ + column * sizeof(S));
+  }
+
   PACE_DEVICE int64_t first_row() const {
     return int64_t(blockIdx.x / rows_.tiling.grid.cluster) * rows_.tiling.rows_per_block;
   }
 
-  PACE_DEVICE int64_t own_packs(int start) const {
+  PACE_DEVICE int own_packs(int start) const {
     const int64_t last = width() - 1 - start;
     return last < 0 ? 0 : (uint64_t(last) / kSize >> members_log2_) + 1;
   }
@@ -168,8 +199,8 @@ class RowStream {
 
   PACE_DEVICE int lead_of(int64_t row) const {
     const Elements& starts = rows_.starts;
-    return lead_at(starts.space.address(starts.out.data ? starts.out : starts.x,
-                                        smaller(row, starts.space.count - 1)));
+    return lead_at(start_of_row(starts.space, starts.out.data ? starts.out : starts.x,
+                                smaller(row, starts.space.count - 1)));
   }
 
   // Asks for this thread's first packs of a row that is yet to come.
@@ -179,7 +210,8 @@ class RowStream {
     const auto ask = [&](const Operand& operand, int64_t step) {
       if (step != sizeof(S)) return;
       const char* data = operand.data + row * operand.strides[0];
-      PACE_EACH(k, kAhead) {
+      PACE_NO_UNROLL
+      for (int k = 0; k < kAhead; ++k) {
         const int column = (team_.member() + (k << members_log2_)) * kSize;
         if (column < width()) prefetch_line<Cache::kL2>(data + column * sizeof(S));
       }
@@ -192,67 +224,15 @@ class RowStream {
   Team<T> team_;
   int members_log2_;
   char *x_, *grad_ = nullptr, *out_ = nullptr;
-  int start_;      // the column of this thread's first pack
-  int64_t packs_;  // that this thread has
+  int start_;  // the column of this thread's first pack
+  int packs_;  // that this thread has
   bool x_packed_, grad_packed_, out_packed_;
 };
 
-struct Unmapped {
-  template <class Values>
-  PACE_DEVICE void operator()(Values&) const {}
-};
-
-// The Row of core/rows.h, over a stream. Its passes go forwards, backwards and forwards again.
-template <class S, class T, class Map = Unmapped>
-struct StreamedRow {
-  using Stream = RowStream<S, T>;
-  Stream& stream;
-  Map map = {};
-  bool backwards = true;  // of the latest pass
-
-  PACE_DEVICE T first() const { return stream.first(); }
-
-  template <class Next>
-  PACE_DEVICE StreamedRow<S, T, Next> mapped(Next next) const {
-    return {stream, next, backwards};
-  }
-
-  template <class Op>
-  PACE_DEVICE T fold(Op op) {
-    T total[1];
-    stream.template fold<Op, false>(backwards = !backwards, total, [&](auto span, T(&part)[1]) {
-      typename Stream::Values values;
-      stream.read(span, values);
-      map(values);
-      if (span.whole) {
-        PACE_EACH(e, Stream::kSize) part[0] = op.add(part[0], values[e]);
-      } else {
-        const uint32_t live = stream.live(span);
-        PACE_EACH(e, Stream::kSize) if (live >> e & 1) part[0] = op.add(part[0], values[e]);
-      }
-    });
-    return total[0];
-  }
-
-  template <class Finish>
-  PACE_DEVICE void write(Finish finish, const Norm* norm) const {
-    stream.template each<false>(!backwards, [&](auto span) {
-      typename Stream::Values y, columns;
-      stream.read(span, y);
-      map(y);
-      PACE_EACH(e, Stream::kSize) y[e] = finish(y[e]);
-      if (norm && norm->weight.data) {
-        stream.read(span, norm->weight, columns);
-        PACE_EACH(e, Stream::kSize) y[e] *= columns[e];
-      }
-      if (norm && norm->bias.data) {
-        stream.read(span, norm->bias, columns);
-        PACE_EACH(e, Stream::kSize) y[e] += columns[e];
-      }
-      stream.write(span, y);
-    });
-  }
-};
+template <class S>
+StreamedRows streamed_rows(const Elements& starts, const Line& line, const StreamTiling& tiling) {
+  return {starts, line, tiling, larger<int64_t>(line.width - kPackSize<S> + 1, 0)};
+}
 
 // Returns visit(S{}), with the type that a stream in arithmetic T stores this dtype as.
 template <class T, class Visit>

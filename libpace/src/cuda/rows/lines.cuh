@@ -33,11 +33,8 @@ template <class S>
 __device__ __noinline__ Pack gather_pack(const Columns line, int64_t column, int64_t width) {
   const uint32_t live = live_columns<S>(column, width);
   char* const first = line.at(column);
+  if (holds_plainly<S>(line)) return gather(global<S>(first), line.step / int(sizeof(S)), live);
   S elements[kPackSize<S>] = {};
-  if (holds_plainly<S>(line)) {
-    PACE_EACH(e, kPackSize<S>) if (live >> e & 1) elements[e] = *global<S>(first + e * line.step);
-    return pack_of(elements);
-  }
   PACE_NO_UNROLL
   for (int e = 0; e < kPackSize<S>; ++e) {
     S value = 0;
@@ -55,12 +52,8 @@ __device__ __noinline__ void scatter_pack(const Columns line, int64_t column, in
                                           const Pack pack) {
   const uint32_t live = live_columns<S>(column, width);
   char* const first = line.at(column);
-  if (holds_plainly<S>(line)) {
-    PACE_EACH(e, kPackSize<S>) {
-      if (live >> e & 1) *global<S>(first + e * line.step) = element_of<S>(pack, e);
-    }
-    return;
-  }
+  if (holds_plainly<S>(line))
+    return scatter(global<S>(first), line.step / int(sizeof(S)), live, pack);
   PACE_NO_UNROLL
   for (int e = 0; e < kPackSize<S>; ++e) {
     S value = 0;
