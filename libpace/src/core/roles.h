@@ -24,9 +24,9 @@ class SoftmaxExp {
   }
 
   // The results must be multiplied by this, which a row does once for all its elements.
-  PACE_HD T unit() const { return reduced_ ? power_of_two<T>(-kExpLift<T>) : T(1); }
+  PACE_HD T factor() const { return reduced_ ? power_of_two<T>(-kExpLift<T>) : T(1); }
 
-  // Replaces each value by exp(value - greatest) / unit().
+  // Replaces each value by exp(value - greatest) / factor().
   template <int N>
   PACE_HD void operator()(T greatest, T (&values)[N]) const {
     T difference[N], t[N];
@@ -44,8 +44,8 @@ class SoftmaxExp {
     restore(difference, values);
     restore(difference, slopes);
     PACE_EACH(e, N) {
-      values[e] *= unit();
-      slopes[e] *= unit();
+      values[e] *= factor();
+      slopes[e] *= factor();
     }
   }
 
@@ -70,10 +70,10 @@ class SoftmaxExp {
 
 // y = exp(x), from a SoftmaxExp or anything that is called like one.
 template <class Exp, class T, int N>
-PACE_HD void evaluate_exp_role(const Exp& exp, T unit, const T (&x)[N], T (&y)[N]) {
+PACE_HD void evaluate_exp_role(const Exp& exp, T factor, const T (&x)[N], T (&y)[N]) {
   PACE_EACH(e, N) y[e] = smaller(x[e], T(0));
   exp(T(0), y);
-  PACE_EACH(e, N) y[e] *= unit;
+  PACE_EACH(e, N) y[e] *= factor;
 }
 
 // Sums or variances, each divided by the power of two that brings it into the range of a
@@ -156,7 +156,7 @@ PACE_HD T evaluate_in_role(const Table& table, pace_role role, T x) {
   if (role != PACE_ROLE_EXP) return evaluate_scaled(table, role == PACE_ROLE_RSQRT, x);
   const SoftmaxExp<Table, T> exp(table);
   T y[1];
-  evaluate_exp_role(exp, exp.unit(), {x}, y);
+  evaluate_exp_role(exp, exp.factor(), {x}, y);
   return y[0];
 }
 

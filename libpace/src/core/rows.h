@@ -79,10 +79,10 @@ struct SumOfSquares : Sum<T> {
 };
 
 template <class T, class Row, class Exp, class Reciprocal>
-PACE_HD void softmax_row(Row& row, const Exp& exp, T unit, const Reciprocal& reciprocal) {
+PACE_HD void softmax_row(Row& row, const Exp& exp, T factor, const Reciprocal& reciprocal) {
   const T greatest = row.fold(Greatest<T>{});
   auto&& weights = row.mapped([&](auto& values) { exp(greatest, values); });
-  const T scale = reciprocal(weights.fold(Sum<T>{}) * unit) * unit;
+  const T scale = reciprocal(weights.fold(Sum<T>{}) * factor) * factor;
   weights.write([&](T weight) { return weight * scale; }, nullptr);
 }
 

@@ -42,7 +42,7 @@ struct CpuTable : ArrangedTable<T> {
   T centre = 0;
   const uint16_t* answers = nullptr;  // the value at every 16-bit x
 
-  // It is monotone.
+  // A double as a float that keeps its order, so that twice as many keys fit a vector.
   PACE_HD float roughen(T key) const { return float(key - centre); }
 
   PACE_HD void find(const T (&key)[1], int (&piece)[1]) const {
@@ -72,7 +72,7 @@ struct Sums {
   int copies;  // a power of two
 };
 
-// Softmax, or else a norm.
+// The tables and vectors of a row operation: softmax if there is an exp, or else a norm.
 template <class T>
 struct RowTask {
   int64_t width;
@@ -88,7 +88,8 @@ struct Upcoming {
   int size;
 };
 
-// x and out hold just the row. Either may be the buffer.
+// Where a kernel reads a row, works on it and writes it. x and out have no padding, and either may
+// be the buffer.
 template <class T>
 struct RowMemory {
   const T* x;

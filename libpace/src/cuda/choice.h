@@ -4,7 +4,8 @@
 
 #include "core/row_gradients.h"
 #include "core/space.h"
-#include "cuda/rows/tiling.h"
+#include "cuda/rows/held_tiling.h"
+#include "cuda/rows/stream_tiling.h"
 
 namespace pace::cuda {
 

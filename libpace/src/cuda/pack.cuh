@@ -1,4 +1,4 @@
-// 16 bytes of elements, the unit that the fast kernels move. `S` is an element as it is stored:
+// A pack is the 16 bytes of elements that one access moves. `S` is an element as it is stored:
 // float, double, or uint16_t for both 16-bit types.
 #pragma once
 

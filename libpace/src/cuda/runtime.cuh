@@ -19,7 +19,7 @@ struct ThreadState {
 };
 ThreadState& this_thread();
 
-// What a caller may offer to make the packed kernels quicker.
+// The things that a caller may offer to make the packed kernels quicker.
 struct FeedAids {
   void* counters;  // kCounterBytes of workspace, or null
   bool plan_at_rest;

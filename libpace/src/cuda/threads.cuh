@@ -1,4 +1,4 @@
-// A kernel's threads.
+// Small helpers for device code: thread indices, sums over lanes, prefetches and address spaces.
 #pragma once
 
 #include "cuda/tuning.h"
@@ -54,7 +54,7 @@ PACE_DEVICE void prefetch_range(const void* start, int bytes) {
 #endif
 }
 
-// As kept(), for global memory.
+// Hides where a global address came from, so that the compiler keeps it in a register.
 template <class Element>
 PACE_DEVICE Element* kept_global(Element* address) {
   asm volatile("" : "+l"(address));

@@ -140,27 +140,27 @@ inline int sum_slots(const Device& device, int sums, int64_t count, bool determi
 // 256 bytes apart sometimes shared a slice, and then cost 8%.
 constexpr int kCounters = 8, kCounterSpacing = 4096, kCounterBytes = kCounters * kCounterSpacing;
 
-// A block stages its table once, then each warp takes `rounds` units, or draws tickets for them.
+// A block stages its table once, then each warp takes `rounds` chunks, or draws tickets for them.
 struct Tiling {
   Grid grid;
   int rounds, interleaved;
   bool tickets;
 };
 
-inline Tiling tile_units(const Device& device, int shared_bytes, int units, int unit_bytes,
-                         bool has_counters, int most_units_per_block) {
+inline Tiling tile_chunks(const Device& device, int shared_bytes, int chunks, int chunk_bytes,
+                          bool has_counters, int most_chunks_per_block) {
   // Small blocks come and go smoothly, but each stages a table of its own. So they grow while the
   // tables are too large, for shared memory or beside the data, and there is work to fill them.
-  const int64_t bytes = int64_t(units) * unit_bytes;
+  const int64_t bytes = int64_t(chunks) * chunk_bytes;
   const int block_bytes = shared_bytes + kReservedSharedBytes;
   const int64_t room = smaller<int64_t>(smaller(device.shared_bytes_per_multiprocessor, 164 << 10),
                                         bytes / device.multiprocessors / 4);
   int threads = 256;
   while (threads < kResidentThreads && kResidentThreads / threads * block_bytes > room &&
-         units >= threads / 18 * device.multiprocessors) {
+         chunks >= threads / 18 * device.multiprocessors) {
     threads *= 2;
   }
-  const int warps = threads / 32, tiles = ceil_div(units, warps);
+  const int warps = threads / 32, tiles = ceil_div(chunks, warps);
   const int resident =
       device.multiprocessors *
       clamp(device.shared_bytes_per_multiprocessor / block_bytes, 1, kResidentThreads / threads);
@@ -170,7 +170,7 @@ inline Tiling tile_units(const Device& device, int shared_bytes, int units, int 
 
   // Short blocks keep together, until staging costs more than that saves.
   const int wanted = larger(
-      smaller(16 * larger(shared_bytes, 2048) / unit_bytes, most_units_per_block) / warps, 1);
+      smaller(16 * larger(shared_bytes, 2048) / chunk_bytes, most_chunks_per_block) / warps, 1);
   const int waves = ceil_div(tiles, wanted * resident), rounds = ceil_div(tiles, waves * resident);
   const int interleaved = rounds > 1 ? resident : 1;
   return {{round_up(ceil_div(tiles, rounds), interleaved), threads, shared_bytes, true},

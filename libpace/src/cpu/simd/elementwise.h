@@ -49,14 +49,14 @@ PACE_STAGE void evaluate_narrow(const BatchTable<T>& table, const Batch<T>& x, B
   load_narrower(table.format, rounded, y);
 }
 
-// The core finds this in place of its own, which keeps the slow arithmetic out of line.
+// Overload resolution gives the core these two in place of its own. They keep the slow arithmetic
+// out of line, and spare a lookup that the answers do not need.
 template <class T>
 PACE_INLINE void evaluate_narrow_located(const BatchTable<T>& table, const Batch<T>& x,
                                          const Batch<int>&, const Batch<T>&, Batch<T>& y) {
   evaluate_narrow(table, x, y);
 }
 
-// Likewise, and this spares a lookup that the answers do not need.
 using pace::evaluate;
 template <Infinities kInfinities = Infinities::kMatter, class T>
 PACE_INLINE void evaluate(const BatchTable<T>& table, const Batch<T>& x, Batch<T>& y) {

@@ -1,4 +1,4 @@
-// The Row type that runs along the lanes.
+// The Row type of core/rows.h for a single row, whose columns fill the SIMD lanes.
 #pragma once
 
 #include "cpu/simd/rows.h"
@@ -113,7 +113,7 @@ PACE_STAGE void process_from(int index, const RowTask<T>& task, const RowMemory<
     PACE_EACH(e, kBatch) each[e] = greatest;
     weigh(*task.exp, each, stretch);
   };
-  softmax_row<T>(row, exp, unit_of(*task.exp), scale);
+  softmax_row<T>(row, exp, factor_of(*task.exp), scale);
 }
 
 template <class T>

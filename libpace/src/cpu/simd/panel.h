@@ -113,7 +113,7 @@ void process_panel(const RowTask<T>& task, T* values, const Upcoming& upcoming) 
   const auto exp = [&](const Abreast<T>& greatest, const Stretch<T>& stretch) {
     weigh(*task.exp, greatest.row, stretch);
   };
-  softmax_row<Abreast<T>>(panel, exp, unit_of(*task.exp), scale);
+  softmax_row<Abreast<T>>(panel, exp, factor_of(*task.exp), scale);
 }
 
 template <class T>

@@ -76,8 +76,8 @@ PACE_STAGE void weigh(const CpuTable<T>& exp, const Batch<T>& greatest, const St
 }
 
 template <class T>
-PACE_INLINE T unit_of(const CpuTable<T>& exp) {
-  return SoftmaxExp<BatchTable<T>, T>(BatchTable<T>(exp)).unit();
+PACE_INLINE T factor_of(const CpuTable<T>& exp) {
+  return SoftmaxExp<BatchTable<T>, T>(BatchTable<T>(exp)).factor();
 }
 
 // The reciprocal, or the rsqrt if `root`, of a batch of sums or variances.
@@ -102,7 +102,7 @@ void evaluate_run_in_role(const CpuTable<T>& table, pace_role role, const Run& r
       weigh(table, zeros, {values, values, kBatch, {run.x, run.out, 0}});
     };
     if (role == PACE_ROLE_EXP) {
-      evaluate_exp_role(exp, unit_of(table), x, y);
+      evaluate_exp_role(exp, factor_of(table), x, y);
     } else {
       scale_batch(table, role == PACE_ROLE_RSQRT, x, y);
     }

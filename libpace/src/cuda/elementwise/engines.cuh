@@ -1,5 +1,6 @@
-// An engine turns a batch of kPacks packs of x into results, in place. All threads of a block enter
-// Engine::run together, which hands the engine to the loop of feed.cuh.
+// An engine is the arithmetic of an elementwise kernel: it turns kPacks packs of x into results.
+// All threads of a block enter Engine::run together, which hands the engine to the loop of
+// feed.cuh.
 #pragma once
 
 #include "core/roles.h"
@@ -7,7 +8,7 @@
 
 namespace pace::cuda {
 
-// `gate` has the batch's elements as y does.
+// Multiplies y by the gate, and rounds the products to packs of this dtype.
 template <class S, class T, int N, int K>
 PACE_DEVICE void narrow_gated(T (&y)[N], const Pack (&gate)[K], pace_dtype dtype, int order,
                               Pack (&result)[K]) {
@@ -22,7 +23,7 @@ PACE_DEVICE void narrow_gated(T (&y)[N], const Pack (&gate)[K], pace_dtype dtype
 // Two loads give eight floats or four doubles, which is what 64 registers have room for.
 constexpr int kLoadsInFlight = PACE_LOADS_IN_FLIGHT;
 
-// Fewer where x is widened.
+// The packs in a batch. There are fewer where x is widened, as that takes more registers.
 template <class S, class T>
 constexpr int kBatchPacks = larger<int>(kLoadsInFlight * sizeof(S) / sizeof(T), 1);
 
@@ -50,9 +51,9 @@ struct TableEngine {
     loop(TableEngine{table, dtype});
   }
 
-  template <class Unit>
+  template <class Chunk>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const Unit&) const {
+                              const Chunk&) const {
     T x[kPacks * kPackSize<S>], y[kPacks * kPackSize<S>];
     widen<S>(packs, dtype, x);
     evaluate(table, x, y);
@@ -77,14 +78,14 @@ struct RoleEngine {
     loop(RoleEngine{{staged_table(source), source.plan.format}, source.plan.role, dtype});
   }
 
-  template <class Unit>
+  template <class Chunk>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const Unit&) const {
+                              const Chunk&) const {
     float x[kPacks * kPackSize<S>], y[kPacks * kPackSize<S>];
     widen<S>(packs, dtype, x);
     if (sizeof(S) == 4 && role == PACE_ROLE_EXP) {
       const SoftmaxExp<NarrowableTable, float> exp(table);
-      evaluate_exp_role(exp, exp.unit(), x, y);
+      evaluate_exp_role(exp, exp.factor(), x, y);
     } else {
       evaluate(table, x, y);
     }
@@ -132,9 +133,9 @@ struct AnswerEngine {
                                       : __ldg(source.answers + bits);
   }
 
-  template <class Unit>
+  template <class Chunk>
   PACE_DEVICE void operator()(Pack (&packs)[kPacks], bool has_gate, const Pack (&gate)[kPacks],
-                              const Unit&) const {
+                              const Chunk&) const {
     PACE_EACH(k, kPacks) {
       uint16_t found[8];
       PACE_EACH(e, 8) found[e] = answer(element_of<uint16_t>(packs[k], e));

@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(kResidentThreads)
   slope.order = value.order + 1;
   slope.words += of_value.bytes();
   PACE_NO_UNROLL
-  for (Turns turns(schedule); !turns.is_done(); turns.advance([] {})) {
-    const uint32_t pack = turns.unit * kWarp + threadIdx.x % kWarp;
+  for (ChunkQueue queue(schedule); !queue.is_done(); queue.advance([] {})) {
+    const uint32_t pack = queue.chunk * kWarp + threadIdx.x % kWarp;
     if (pack >= work.packs) continue;
     const uint32_t row = part.space.ndim == 1 ? 0 : work.packs_per_row.divide(pack);
     const int64_t column =
@@ -110,9 +110,9 @@ void launch_gate_backward(const Launcher& launcher, const Choice& choice, const 
     work.contiguous &= operand->strides[0] == size &&
                        (uintptr_t(operand->data) | operand->strides[1]) % kPackBytes == 0;
   }
-  const int units = ceil_div<uint32_t>(work.packs, kWarp);
-  const Tiling tiling = tile_units(launcher.device(), choice.shared_bytes, units,
-                                   2 * kWarp * kPackBytes, false, INT32_MAX);
+  const int chunks = ceil_div<uint32_t>(work.packs, kWarp);
+  const Tiling tiling = tile_chunks(launcher.device(), choice.shared_bytes, chunks,
+                                    2 * kWarp * kPackBytes, false, INT32_MAX);
   Staging<float> value{plan, choice.copies_log2}, slope = value;
   ++slope.plan.order;
   // Only a plan of the caller's is known to have good points.
@@ -122,7 +122,7 @@ void launch_gate_backward(const Launcher& launcher, const Choice& choice, const 
     return plain ? &gate_backward_kernel<decltype(stored), true>
                  : &gate_backward_kernel<decltype(stored), false>;
   });
-  launcher.launch(kernel, tiling.grid, work, start_schedule(launcher, tiling, units, {}), value,
+  launcher.launch(kernel, tiling.grid, work, start_schedule(launcher, tiling, chunks, {}), value,
                   slope);
 }
 

@@ -82,13 +82,13 @@ struct GradientEngine {
     }
   }
 
-  template <class Unit>
+  template <class Chunk>
   PACE_DEVICE void operator()(Pack (&packs)[1], bool, const Pack (&grad_out)[1],
-                              const Unit& unit) const {
+                              const Chunk& chunk) const {
     T x[N], g[N], grad_x[N] = {};
     widen<S>(packs, dtype, x);
     widen<S>(grad_out, dtype, g);
-    const uint32_t live = unit.live();
+    const uint32_t live = chunk.live();
     const int row = SumsLayout<T>::under(slope).words_per_piece() << source.copies_log2;
     differentiate(slope, source.wants_x, x, g, grad_x,
                   [&](int index, const int (&piece)[N], const Slots<T, N>& terms) {

@@ -20,8 +20,8 @@ PACE_DEVICE void stage_rows(const Staging<float>& base, char* shared, Source sou
   }
 }
 
-// Few pieces: the words are free of conflicts already. The bucket entries become so too, as 16-bit
-// copies that keep each lane to its own bank.
+// With few pieces there is room for eight copies of the words, which then have no bank conflicts.
+// The bucket entries lose theirs too: each lane gets a 16-bit copy of them in its own bank.
 struct LaneEntries {
   const char* own;
 
@@ -76,9 +76,8 @@ struct LaneStaging {
   }
 };
 
-// Many pieces, with room for two copies at most. Neighbouring lanes read
-// their pieces' words in different orders, and so from different banks, and sort them afterwards.
-
+// With many pieces there is room for two copies at most. So neighbouring lanes read their pieces'
+// words in different orders, and thereby from different banks, and sort them afterwards.
 struct RotatedTable : ArrangedTable<float> {};
 
 // One element's words, in registers.
@@ -104,7 +103,7 @@ struct HeldWords {
   }
 };
 
-// The evaluator finds this in place of the general one.
+// For this table, overload resolution gives the core this Horner's rule in place of its own.
 template <int N>
 PACE_DEVICE void horner(const RotatedTable& table, FusedStep step, const int (&piece)[N],
                         const float (&t)[N], float (&y)[N]) {

@@ -1,8 +1,9 @@
-// Hands units of work to warps.
+// Hands chunks of work to warps.
 //
 // Memory is quickest when the whole GPU moves through it as one narrow front. Short-lived blocks
 // do that by themselves. Blocks that stage a large table must live long and would drift apart, so
-// their warps draw tickets from counters in the workspace.
+// their warps draw tickets, which are the numbers of their next chunks, from atomic counters in
+// the workspace.
 #pragma once
 
 #include "cuda/runtime.cuh"
@@ -11,53 +12,53 @@
 namespace pace::cuda {
 
 struct Schedule {
-  uint32_t units;
+  uint32_t chunks;
   int rounds, interleaved;
-  uint32_t* counters;  // null: each warp takes `rounds` fixed units
+  uint32_t* counters;  // null: each warp takes `rounds` fixed chunks
   bool stages_early;   // before the previous kernel has finished
 };
 
 // Clears the counters if the tiling wants tickets.
-inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t units,
+inline Schedule start_schedule(const Launcher& launcher, const Tiling& tiling, uint32_t chunks,
                                FeedAids aids) {
   if (tiling.tickets) launcher.clear(aids.counters, kCounterBytes);
-  return {units, tiling.rounds, tiling.interleaved,
+  return {chunks, tiling.rounds, tiling.interleaved,
           tiling.tickets ? static_cast<uint32_t*>(aids.counters) : nullptr, aids.plan_at_rest};
 }
 
-// One warp's units. All its lanes make the same calls.
-class Turns {
+// The chunks that one warp takes, one after another. All its lanes make the same calls.
+class ChunkQueue {
  public:
   // Runs of `interleaved` blocks take their rounds side by side.
-  PACE_DEVICE explicit Turns(const Schedule& schedule) : schedule_(schedule) {
+  PACE_DEVICE explicit ChunkQueue(const Schedule& schedule) : schedule_(schedule) {
     const uint32_t place = blockIdx.x % schedule.interleaved;
     // The shuffle tells the compiler that the lanes agree, which frees their registers.
     const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-    unit = ((blockIdx.x - place) * schedule.rounds + place) * warps() + warp;
-    end_ = schedule.counters ? schedule.units
-                             : smaller(schedule.units, unit + schedule.rounds * stride());
+    chunk = ((blockIdx.x - place) * schedule.rounds + place) * warps() + warp;
+    end_ = schedule.counters ? schedule.chunks
+                             : smaller(schedule.chunks, chunk + schedule.rounds * stride());
   }
 
-  PACE_DEVICE bool is_done() const { return unit >= end_; }
+  PACE_DEVICE bool is_done() const { return chunk >= end_; }
 
-  // Moves on to the next unit, and calls meanwhile() while the ticket is on its way. Each counter
-  // hands out the units with one remainder, and every warp visits them in turn. So they stay level,
-  // and once one is used up the next has had enough visits to be used up too.
+  // Moves on to the next chunk, and calls meanwhile() while the ticket is on its way. Each counter
+  // hands out the chunks with one remainder, and every warp visits them in turn. So they stay
+  // level, and once one is used up the next has had enough visits to be used up too.
   template <class Meanwhile>
   PACE_DEVICE void advance(Meanwhile meanwhile) {
-    const uint32_t counter = (unit + 1) % kCounters;
+    const uint32_t counter = (chunk + 1) % kCounters;
     uint32_t ticket = 0;
     if (schedule_.counters && threadIdx.x % kWarp == 0) {
       // The compiler would pool an atomicAdd over the warp, and so wait for it here.
       ticket = atomicInc(schedule_.counters + counter * (kCounterSpacing / sizeof(uint32_t)),
-                         schedule_.units);
+                         schedule_.chunks);
     }
     meanwhile();
-    if (schedule_.counters) unit = __shfl_sync(kAllLanes, ticket, 0) * kCounters + counter;
-    unit += stride();
+    if (schedule_.counters) chunk = __shfl_sync(kAllLanes, ticket, 0) * kCounters + counter;
+    chunk += stride();
   }
 
-  uint32_t unit;
+  uint32_t chunk;
 
  private:
   PACE_DEVICE static uint32_t warps() { return blockDim.x / kWarp; }

@@ -26,7 +26,7 @@ class GridExp {
         own_words_(kept(shared + plan.layout.exp_grid.words_offset() +
                         16 * (threadIdx.x % kMostWordCopies))) {}
 
-  PACE_DEVICE float unit() const { return power_of_two<float>(-kExpLift<float>); }
+  PACE_DEVICE float factor() const { return power_of_two<float>(-kExpLift<float>); }
 
   template <int N>
   PACE_DEVICE void operator()(float greatest, float (&values)[N]) const {
@@ -39,15 +39,15 @@ class GridExp {
   PACE_DEVICE void with_slopes(float greatest, float (&values)[N], float (&slopes)[N]) const {
     locate(greatest, values, [&](int e, float t, const float (&c)[4], float power) {
       const float linear = fused(c[0], t, c[1]), quadratic = fused(linear, t, c[2]);
-      values[e] = fused(quadratic, t, c[3]) * (power * unit());
-      slopes[e] = fused(fused(c[0], t, linear), t, quadratic) * (power * unit());
+      values[e] = fused(quadratic, t, c[3]) * (power * factor());
+      slopes[e] = fused(fused(c[0], t, linear), t, quadratic) * (power * factor());
     });
   }
 
  private:
   static constexpr int kSideBytes = 16 * kMostWordCopies;
 
-  // Here the weight vanishes once it is multiplied by unit(), so no cutoff is needed. NaN stays.
+  // Here the weight vanishes once it is multiplied by factor(), so no cutoff is needed. NaN stays.
   PACE_DEVICE static float at_least_vanishing(float difference) {
     constexpr float kVanishing = -128;
 #if __CUDA_ARCH__ >= 800

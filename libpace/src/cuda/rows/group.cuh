@@ -2,7 +2,7 @@
 // through shared memory within a block, and by messages between the blocks of a cluster.
 #pragma once
 
-#include "cuda/rows/tiling.h"
+#include "cuda/rows/held_tiling.h"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kCapacity<kDtype, kBuild>.threads)
         softmax_backward(share, exp, [&](float sum) { return reciprocal.with_slope(sum); });
       } else {
         ShareRow<decltype(share)> row(share);
-        softmax_row<float>(row, exp, exp.unit(), reciprocal);
+        softmax_row<float>(row, exp, exp.factor(), reciprocal);
       }
     });
   };

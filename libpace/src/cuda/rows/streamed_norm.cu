@@ -10,9 +10,9 @@ template <class S, class T>
 __global__ void __launch_bounds__(kResidentThreads)
     streamed_norm_kernel(const __grid_constant__ StreamedRows rows,
                          const __grid_constant__ NormPlan<T> plan, const T per_column) {
-  RowStream<S, T> stream(rows);
+  StreamedRow<S, T> stream(rows);
   stream.for_each_row([&] {
-    ShareRow<RowStream<S, T>> row(stream);
+    ShareRow<StreamedRow<S, T>> row(stream);
     normalize_row(row, per_column, plan.norm,
                   [&](T variance) { return row_scale<Mode::kRsqrt>(plan.rsqrt, variance).value; });
   });
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kResidentThreads)
     streamed_norm_backward_kernel(const __grid_constant__ StreamedRows rows,
                                   const __grid_constant__ NormPlan<T> plan, const T per_column,
                                   const __grid_constant__ ColumnSums<T> sums) {
-  RowStream<S, T> stream(rows);
+  StreamedRow<S, T> stream(rows);
   const SharedSums<T, kPackSize<S>> shared(sums, shared_memory() + rows.tiling.scratch_bytes,
                                            rows.tiling.rows_per_block);
   const bool in_shared = rows.tiling.sums_in_shared;

@@ -22,10 +22,10 @@ __device__ __noinline__ inline char* start_of_row(const Space& space, const Oper
   return space.address(starts, row);
 }
 
-// A Share of rows/passes.cuh. S is how the elements are stored; doubles serve every dtype.
+// It is a Share of rows/passes.cuh. S is how the elements are stored; doubles serve every dtype.
 // With kSplitsLoop, the aligned packs within a row get a loop of their own, which doubles the code.
 template <class S, class Arithmetic, bool kSplitsLoop = false>
-class RowStream {
+class StreamedRow {
  public:
   using T = Arithmetic;
   static constexpr int kSize = kPackSize<S>, kSlots = 0;
@@ -38,7 +38,7 @@ class RowStream {
     bool packed = false;  // known to be whole, and aligned in every array
   };
 
-  PACE_DEVICE explicit RowStream(const StreamedRows& rows)
+  PACE_DEVICE explicit StreamedRow(const StreamedRows& rows)
       : rows_(rows), team_(rows.tiling), members_log2_(rows.tiling.members_log2) {
     prefetch(first_row() + team_.row_in_block());
   }

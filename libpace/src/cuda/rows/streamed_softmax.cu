@@ -10,7 +10,7 @@ template <class S, class T, bool kGrid, bool kBackward>
 __global__ void __launch_bounds__(kResidentThreads)
     streamed_softmax_kernel(const __grid_constant__ StreamedRows rows,
                             const __grid_constant__ SoftmaxPlans<T> plans) {
-  RowStream<S, T, kGrid && !kBackward> stream(rows);
+  StreamedRow<S, T, kGrid && !kBackward> stream(rows);
   const auto reciprocal = [&](T sum) {
     return row_scale<Mode::kReciprocal>(plans.reciprocal, sum);
   };
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kResidentThreads)
         softmax_backward(stream, exp, reciprocal);
       } else {
         ShareRow<decltype(stream)> row(stream);
-        softmax_row<T>(row, exp, exp.unit(), [&](T sum) { return reciprocal(sum).value; });
+        softmax_row<T>(row, exp, exp.factor(), [&](T sum) { return reciprocal(sum).value; });
       }
     });
   };

@@ -1,7 +1,7 @@
 // The threads that share a streamed row, and how they combine their totals. See StreamTiling.
 #pragma once
 
-#include "cuda/rows/tiling.h"
+#include "cuda/rows/stream_tiling.h"
 #include "cuda/staging.cuh"
 
 namespace pace::cuda {

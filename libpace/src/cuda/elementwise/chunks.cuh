@@ -1,6 +1,6 @@
-// A unit is one batch for each lane of a warp. Where memory is contiguous it moves in 16-byte
-// packs; at the ends of an array, and under any other strides, element by element. Either way,
-// neighbouring lanes touch neighbouring memory.
+// A chunk is the work that a warp takes at a time: one batch for each lane. Where memory is
+// contiguous it moves in 16-byte packs; at the ends of an array, and under any other strides,
+// element by element. Either way, neighbouring lanes touch neighbouring memory.
 #pragma once
 
 #include "core/space.h"
@@ -9,18 +9,18 @@
 namespace pace::cuda {
 
 // Element i is at the sum over d of strides[d] * (i / the size of the dimensions inside d).
-struct UnitOperand {
+struct ChunkOperand {
   char* data;
   int32_t strides[kSpaceDims];  // in elements
 };
 
-struct UnitSpace {
+struct ChunkSpace {
   int count, ndim;
   uint32_t multipliers[kSpaceDims], shifts[kSpaceDims];  // to divide by each dimension's size
-  UnitOperand x, gate, out;
-  int lead;        // units start this many elements early, so that out's are aligned
-  int skew_bytes;  // how far x's units then start past a 16-byte boundary
-  uint32_t first_packed, packed_count;  // the units that move in packs
+  ChunkOperand x, gate, out;
+  int lead;        // chunks start this many elements early, so that out's are aligned
+  int skew_bytes;  // how far x's chunks then start past a 16-byte boundary
+  uint32_t first_packed, packed_count;  // the chunks that move in packs
 };
 
 // The most elements that one launch visits or reaches over, so that 32 bits can index them.
@@ -58,14 +58,14 @@ void for_each_launch(Elements part, const Visit& visit) {
   }
 }
 
-inline UnitSpace unit_space(const Elements& part, int unit_size) {
+inline ChunkSpace chunk_space(const Elements& part, int chunk_size) {
   constexpr int kLineBytes = 128;
   const int size = size_of(part.dtype);
-  UnitSpace space{};
+  ChunkSpace space{};
   space.count = int(part.space.count);
   space.ndim = part.space.ndim;
   const auto convert = [&](const Operand& operand) {
-    UnitOperand converted{operand.data, {}};
+    ChunkOperand converted{operand.data, {}};
     for (int d = 0; d < space.ndim; ++d) {
       const int64_t continued = d ? operand.strides[d - 1] * part.space.sizes[d - 1].divisor : 0;
       converted.strides[d] = int32_t((operand.strides[d] - continued) / size);
@@ -94,17 +94,17 @@ inline UnitSpace unit_space(const Elements& part, int unit_size) {
   const int margin = space.skew_bytes ? sizeof(Pack) / size : 0;
   space.first_packed = space.lead + margin > 0;
   space.packed_count =
-      larger((space.count + space.lead - margin) / unit_size - int(space.first_packed), 0);
+      larger((space.count + space.lead - margin) / chunk_size - int(space.first_packed), 0);
   return space;
 }
 
 template <class S, int kPacks>
-class Unit {
+class Chunk {
  public:
   static constexpr int kElements = kPacks * kPackSize<S>, kSize = kWarp * kElements;
   using Packs = Pack[kPacks];
 
-  PACE_DEVICE Unit(const UnitSpace& space, uint32_t index)
+  PACE_DEVICE Chunk(const ChunkSpace& space, uint32_t index)
       : space_(space),
         start_(int(index) * kSize - space.lead),
         packed_(index - space.first_packed < space.packed_count) {}
@@ -157,13 +157,13 @@ class Unit {
   PACE_DEVICE uint32_t element(int e) const { return start_ + lane() + e * kWarp; }
   PACE_DEVICE bool is_live(int e) const { return element(e) < uint32_t(space_.count); }
 
-  PACE_DEVICE Pack* first_pack(const UnitOperand& operand, int skew_bytes = 0) const {
+  PACE_DEVICE Pack* first_pack(const ChunkOperand& operand, int skew_bytes = 0) const {
     return reinterpret_cast<Pack*>(global<S>(operand.data - skew_bytes) +
                                    (start_ + lane() * kPackSize<S>));
   }
 
   // Elements outside the array stand in for its last.
-  PACE_DEVICE void find(const UnitOperand& operand, int32_t (&offset)[kElements]) const {
+  PACE_DEVICE void find(const ChunkOperand& operand, int32_t (&offset)[kElements]) const {
     uint32_t outer[kElements];
     PACE_EACH(e, kElements) {
       outer[e] = smaller<uint32_t>(element(e), space_.count - 1);
@@ -179,7 +179,7 @@ class Unit {
     }
   }
 
-  PACE_DEVICE void gather(const UnitOperand& operand, Packs& packs) const {
+  PACE_DEVICE void gather(const ChunkOperand& operand, Packs& packs) const {
     int32_t offset[kElements];
     find(operand, offset);
     PACE_EACH(k, kPacks) {
@@ -207,7 +207,7 @@ class Unit {
     }
   }
 
-  const UnitSpace& space_;
+  const ChunkSpace& space_;
   int start_;
   bool packed_;
 };
