@@ -7,8 +7,8 @@
 2. survey/ samples f and the weight, finds f's features, and builds a quick copy of f.
    _column.py keeps the result for each column of f.
 3. partition/ places the points. It asks a `Problem` (_problem.py) what each piece would cost.
-4. The `Problem` solves for the polynomials: each alone (_remez.py) or, where the shape ties them
-   together, all at once (_spline.py and _solver.py).
+4. The `Problem` solves for each polynomial alone (_remez.py). Where the shape ties them together,
+   _shaping.py solves for all at once (_spline.py and _solver.py).
 5. _rounding.py rounds them to the dtype, and _storing.py mends what that does to the shape. For
    the hardware unit, hardware/ then searches among the coefficients that it can hold.
 6. _measure.py runs the stored table to find its `max_error`.

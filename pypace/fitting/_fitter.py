@@ -16,6 +16,7 @@ from pypace.fitting._problem import FINAL, SEARCH, Problem
 from pypace.fitting._progress import Progress
 from pypace.fitting._rounding import round_points
 from pypace.fitting._shape import Conflict
+from pypace.fitting._shaping import solve_shaped
 from pypace.fitting._storing import stacked, wide_definitions
 from pypace.fitting._task import Task
 from pypace.fitting._types import Floats
@@ -161,11 +162,11 @@ class Fitter:
         task, problem = self.task, self.problem(degree, open_end=points[-2] == points[-1])
         points, keep = self._settled(points, problem.degree, form)
         effort = FINAL if points.size <= _MAX_FINE_PIECES else SEARCH
-        pieces = [column.solve_shaped(points, effort) for column in problem.split()]
+        pieces = [solve_shaped(column, points, effort) for column in problem.split()]
         peaks = self._peak_errors(problem, pieces)
         if not problem.exact and peaks.max() < _BLURS * self.survey.blur:
             problem = replace(problem, exact=True)
-            pieces = [column.solve_shaped(points, effort) for column in problem.split()]
+            pieces = [solve_shaped(column, points, effort) for column in problem.split()]
             peaks = self._peak_errors(problem, pieces)
 
         if task.modes.arithmetic.is_hardware:

@@ -9,17 +9,14 @@ from numpy.polynomial import chebyshev, legendre
 from pypace.fitting._metrics import ABSOLUTE, Metric
 from pypace.fitting._pieces import Pieces, to_unit_interval
 from pypace.fitting._remez import chebyshev_basis, combine, least_squares, minimax
-from pypace.fitting._shape import Pin, Shape, Tail
-from pypace.fitting._spline import MAX_PROGRAMME, fit_spline
+from pypace.fitting._shape import Shape, Tail
 from pypace.fitting._types import EPSILON, Floats, Function
 from pypace.fitting.survey.explore import Survey
 from pypace.fitting.survey.weight import Weight
 
 _BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
 _LANDMARKS_PER_BATCH = 2048
-_LEAST_WEIGHTS = (1e-7, 1e-4)  # of the largest, on a spline's error: on a domain, and with tails
 _NEAR_A_ZERO = 1e-3  # of a piece's width; nearer than this, a relative error is mostly rounding
-_SLIGHT_OVERSHOOT = 0.02  # of the error; storing the pieces removes an overshoot this small
 
 
 @dataclass(frozen=True)
@@ -119,10 +116,12 @@ class Problem:
     ) -> Pieces:
         """The best polynomial on each [low, high) alone. Of the shape, only the tails count.
 
-        A minimax polynomial can be made to pass through the values `ends` (N, 2).
+        A minimax polynomial can be made to pass through the values `ends` (N, 2). Of several
+        columns, the result has the first one's polynomials and the joint errors of all.
         """
         if self.columns:
-            return self._together([column.solve(low, high, effort) for column in self.split()])
+            each = [column.solve(low, high, effort) for column in self.split()]
+            return replace(each[0], errors=self.metric.total(np.array([p.errors for p in each]), 0))
         terms = self.degree + 1
         coeffs, errors = np.empty((low.size, terms)), np.empty(low.size)
         step = max(16, _BATCH_VALUES // (effort.nodes_per_term * terms * terms))
@@ -132,51 +131,6 @@ class Problem:
                 low[rows], high[rows], effort, None if ends is None else ends[rows]
             )
         return Pieces(low, high, coeffs, errors)
-
-    def solve_shaped(self, points: Floats, effort: Effort = SEARCH, rough: bool = False) -> Pieces:
-        """The best pieces between the points that have the whole shape."""
-        if self.columns:
-            return self._together(
-                [column.solve_shaped(points, effort, rough) for column in self.split()]
-            )
-        shape = self.shape
-        only_tails = points.size == 3 and None not in shape.tails
-        if shape.smooth == 0 and not (self.metric.squares or shape.pins or only_tails):
-            pieces = self._joined(points, effort)
-            if not shape.direction and rough:
-                return pieces
-            if not shape.violations(pieces).any():
-                done = (
-                    pieces.coeffs.size > MAX_PROGRAMME or pieces.errors.max() <= 100 * self.rounding
-                )
-                if rough or done:
-                    return pieces
-                return min(pieces, self._spline(points, shape, rough), key=lambda p: p.errors.max())
-        if shape.smooth >= 0:
-            return self._spline(points, shape, rough)
-        pieces = self.solve(points[:-1], points[1:], effort)
-        violations = shape.violations(pieces)
-        if shape.direction and (shape.pins or violations.any()):
-            many = pieces.coeffs.size > MAX_PROGRAMME and not self.survey.breaks.size
-            return self._spline(
-                points, replace(shape, smooth=0) if many and self.degree else shape, rough
-            )
-        # Pins and bounds leave the pieces independent, so only those that they touch change.
-        touched = (
-            violations > _SLIGHT_OVERSHOOT * self.peak_errors(pieces).max()
-            if violations.any()
-            else violations > 0
-        )
-        holds = shape.pins_held(pieces)
-        for i in np.flatnonzero(touched | holds.any(axis=1)):
-            left, right = shape.tails
-            tails = left if i == 0 else None, right if i == touched.size - 1 else None
-            pins = tuple(pin for pin, held in zip(shape.pins, holds[i], strict=True) if held)
-            alone = self._spline(
-                points[i : i + 2], replace(shape, tails=tails, pins=pins, seam=None), rough
-            )
-            pieces.coeffs[i], pieces.errors[i] = alone.coeffs[0], alone.errors[0]
-        return pieces
 
     def peak_errors(self, pieces: Pieces) -> Floats:
         """Each piece's error in the terms of `max_error`."""
@@ -216,11 +170,6 @@ class Problem:
             nearness = np.fmin(np.abs(x - pin.x) / (_NEAR_A_ZERO * width), 1) ** (pin.zeros + 1)
             factors *= np.where((start <= pin.x) & (pin.x <= high[:, None]), nearness, 1)
         return Nodes(x, y, factors)
-
-    def _together(self, columns: list[Pieces]) -> Pieces:
-        """The first column's pieces, with the joint errors of all."""
-        errors = self.metric.total(np.array([pieces.errors for pieces in columns]), axis=0)
-        return replace(columns[0], errors=errors)
 
     def _solve_batch(
         self, low: Floats, high: Floats, effort: Effort, ends: Floats | None
@@ -281,49 +230,6 @@ class Problem:
                 too_low = errors.max(axis=1) > -errors.min(axis=1)
                 low, high = np.where(too_low, shifts, low), np.where(too_low, high, shifts)
         return shifts, self.metric.total((missed - shifts[:, None]) * factors)
-
-    def _joined(self, points: Floats, effort: Effort) -> Pieces:
-        """Minimax pieces that meet halfway between the ends of independent ones.
-
-        That is nearly the best where the errors are even, and far quicker than a spline.
-        """
-        ends = self.solve(points[:-1], points[1:]).end_values()
-        values = np.concatenate([ends[:1, 0], ends[:-1, 1] / 2 + ends[1:, 0] / 2, ends[-1:, 1]])
-        (left, right), seam = self.shape.tails, self.shape.seam
-        if left is not None:
-            values[1] = ends[0, 1]
-        if right is not None:
-            values[-2] = ends[-1, 0]
-        if seam is not None:
-            values[[0, -1]] = (
-                values[[0, -1]].mean() if seam.gain == 1 else self.survey.truth(self.survey.ends)
-            )
-        return self.solve(
-            points[:-1], points[1:], effort, np.column_stack([values[:-1], values[1:]])
-        )
-
-    def _spline(self, points: Floats, shape: Shape, rough: bool) -> Pieces:
-        if shape.smooth >= 0 and shape.seam and shape.seam.gain != 1:
-            # A reduced range meets its scaled copies at f's own values.
-            ends = zip(self.survey.ends, self.function(self.survey.ends), strict=True)
-            shape = replace(shape, pins=(*shape.pins, *(Pin(x, y, x, y) for x, y in ends)))
-        effort = (
-            QUICK
-            if rough or points.size > MAX_PROGRAMME
-            else FINAL
-            if points.size <= 65
-            else SEARCH
-        )
-        # A piece with no weight at all would make the constraints singular.
-        least = _LEAST_WEIGHTS[shape.tails[1] is not None] ** (1 + self.metric.squares)
-        weight = self.weight and self.weight.floored(least)
-        nodes = replace(self, weight=weight).nodes(
-            points[:-1], points[1:], replace(effort, landmarks=min(effort.landmarks, 64))
-        )
-        metric = replace(self.metric, relative=False)  # the factors hold that part
-        weights = nodes.factors**2 if metric.squares else nodes.factors
-        x, y, weights = nodes.x.ravel(), nodes.y.ravel(), weights.ravel()
-        return fit_spline(points, x, y, weights, self.degree, shape, metric, rough, firm=True)
 
     def _add_landmarks(self, x: Floats, effort: Effort) -> Floats:
         landmarks = self.survey.landmarks

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from pypace.fitting._problem import Problem
+from pypace.fitting._shaping import shaped_errors
 from pypace.fitting._types import Floats
 from pypace.fitting.partition.balance import Partition, balance
 from pypace.fitting.partition.density import map_density
 from pypace.fitting.partition.greedy import improve_greedily
-from pypace.fitting.partition.knots import move_knots
+from pypace.fitting.partition.knots import keep_apart, move_knots
 from pypace.fitting.partition.lattice import lay_out
 from pypace.fitting.partition.polish import polish
 from pypace.fitting.partition.squares import least_squares_points
 
-_FINEST_BEND = 2.0**-22  # of the domain
 _NEAR_OPTIMAL = 1.007
 _NEGLIGIBLE_GAIN = 0.004
 _WIDE_PIECES = 12  # up to here, f's features crowd into a corner of a piece
@@ -34,7 +34,7 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
     if pieces == 2 and shape.smooth == 0 and left and right and left.slope != right.slope:
         crossing = (left.intercept - right.intercept) / (right.slope - left.slope)
         return np.array([problem.survey.low, crossing, problem.survey.high])
-    if shape.smooth != 0 or problem.metric.squares:
+    if shape.smooth != 0 or problem.metric.squares:  # else independent pieces are a poor start
         points = _best_points(problem, pieces, roundoff, enough, coupled=False)
         if problem.weight is not None and shape.tails[1] is not None:
             # Where the weight is zero any partition is as good, and the tails are the safest.
@@ -48,30 +48,10 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
         candidates.append(points)
     candidates.append(_best_points(problem, pieces, roundoff, enough, coupled=True))
     if shape.smooth >= 0:
-        candidates = [
-            _spaced(problem, move_knots(problem, np.unique(_spaced(problem, points)), enough))
-            for points in candidates
-        ]
-    errors = [
-        problem.metric.total(problem.solve_shaped(points, rough=True).errors)
-        for points in candidates
-    ]
-    return np.unique(candidates[np.argmin(errors)])
-
-
-def _spaced(problem: Problem, points: Floats) -> Floats:
-    """The points, kept apart near a break, around which a spline's would close up without end."""
-    breaks, step = problem.survey.breaks, _FINEST_BEND * np.ptp(problem.survey.ends)
-    if problem.shape.seam:  # f may jump from one period to the next
-        breaks = np.union1d(breaks, problem.survey.ends)
-    if problem.shape.smooth < 0 or not breaks.size:
-        return points
-    nearest = breaks[np.searchsorted(breaks[:-1] / 2 + breaks[1:] / 2, points)]
-    steps = (points - nearest) / step
-    spaced = np.where(
-        np.abs(steps) < 8, nearest + step * np.sign(steps) * np.ceil(np.abs(steps)), points
+        candidates = [move_knots(problem, points, enough) for points in candidates]
+    return min(
+        candidates, key=lambda points: float(problem.metric.total(shaped_errors(problem, points)))
     )
-    return np.hstack([points[0], np.sort(spaced[1:-1]).clip(*problem.survey.ends), points[-1]])
 
 
 def _best_points(
@@ -80,19 +60,13 @@ def _best_points(
     """Without `coupled`, each piece is judged alone, whatever the shape asks of it."""
     survey = problem.survey
     ends, breaks = survey.ends, survey.breaks
-    anchors = (
-        np.union1d(ends, breaks)
-        if breaks.size < pieces and not (coupled and problem.shape.smooth > 0)
-        else ends
-    )
-    low_degree = replace(problem, degree=min(problem.degree, 3), exact=True)
+    smooth = problem.shape.smooth if coupled else -1
+    anchors = np.union1d(ends, breaks) if breaks.size < pieces and smooth <= 0 else ends
+    # A stretch on which f is a polynomial needs one piece, unless joining it to another spoils it.
+    low_degree = replace(problem, degree=min(problem.degree, max(3, smooth + 1)), exact=True)
     exact = low_degree.solve(anchors[:-1], anchors[1:]).errors <= 4 * problem.rounding
-    if coupled and exact.any() and (problem.shape.smooth >= 0):  # a jump or the seam may spoil them
-        exact &= (
-            low_degree.solve_shaped(anchors, rough=True).errors <= 64 * problem.rounding
-            if problem.shape.smooth < 3
-            else False
-        )
+    if smooth >= 0 and exact.any():
+        exact &= shaped_errors(low_degree, anchors) <= 64 * problem.rounding
     if exact.all() or pieces == 1:
         return anchors
 
@@ -104,7 +78,7 @@ def _best_points(
 
     def errors_of(points: Floats) -> Floats:
         if coupled:
-            return problem.solve_shaped(_spaced(problem, points), rough=True).errors
+            return shaped_errors(problem, keep_apart(problem, points))
         return problem.solve(points[:-1], points[1:]).errors
 
     def in_doubt(partition: Partition) -> bool:

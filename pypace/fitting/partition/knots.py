@@ -12,21 +12,23 @@ from numpy.polynomial import chebyshev
 
 from pypace.fitting._pieces import Pieces
 from pypace.fitting._problem import Problem
+from pypace.fitting._shaping import solve_shaped
 from pypace.fitting._types import Floats
 
 _MAX_STEPS = 30
 _PIECE_STEPS = 30 * 128  # with many pieces, the first few steps gain nearly everything
 _REACH = 0.4  # of the narrower neighbour
+_FINEST_BEND = 2.0**-22  # of the domain
 _LEAST_SHARE = 1 / 32
 
 
 def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
     """Points with no larger an error, for a problem whose shape is continuous or smoother."""
-    order = problem.shape.smooth
+    order, points = problem.shape.smooth, np.unique(keep_apart(problem, points))
     looser = replace(problem, shape=replace(problem.shape, smooth=order - 1))
 
     def solve(problem: Problem, points: Floats) -> tuple[list[Pieces], float]:
-        columns = [column.solve_shaped(points, rough=True) for column in problem.split()]
+        columns = [solve_shaped(column, points) for column in problem.split()]
         return columns, float(problem.metric.total(np.concatenate([c.errors for c in columns])))
 
     (splines, error), share = solve(problem, points), 0.5
@@ -54,7 +56,22 @@ def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
             share /= 3
         if error > 0.999 * before:
             break
-    return points
+    return np.unique(keep_apart(problem, points))
+
+
+def keep_apart(problem: Problem, points: Floats) -> Floats:
+    """The points, kept apart near a break, around which a spline's would close up without end."""
+    breaks, step = problem.survey.breaks, _FINEST_BEND * np.ptp(problem.survey.ends)
+    if problem.shape.seam:  # f may jump from one period to the next
+        breaks = np.union1d(breaks, problem.survey.ends)
+    if problem.shape.smooth < 0 or not breaks.size:
+        return points
+    nearest = breaks[np.searchsorted(breaks[:-1] / 2 + breaks[1:] / 2, points)]
+    steps = (points - nearest) / step
+    spaced = np.where(
+        np.abs(steps) < 8, nearest + step * np.sign(steps) * np.ceil(np.abs(steps)), points
+    )
+    return np.hstack([points[0], np.sort(spaced[1:-1]).clip(*problem.survey.ends), points[-1]])
 
 
 def _jumps(pieces: Pieces, order: int, unit: Floats) -> Floats:
