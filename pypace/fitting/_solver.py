@@ -126,7 +126,7 @@ class System:
             columns = divided(self.above.rows[active].T.toarray())
             lengths = np.linalg.norm(columns, axis=0)
             columns -= fixed @ (fixed.T @ columns)
-            movable = np.linalg.norm(columns, axis=0) > 1e-10 * lengths
+            movable = np.linalg.norm(columns, axis=0) > 1e-6 * lengths
             step = _shortest((columns / lengths)[:, movable], (needed[active] / lengths)[movable])
             if step is None:
                 break

@@ -72,19 +72,15 @@ def fit_spline(
     )
 
     unknowns = system.least_squares(np.ones(x.size), np.zeros(basis.shape[1]))
-    if firm and shape.direction and not rough:
-        rises = (
-            np.minimum(
-                np.abs(basis @ unknowns)[1::terms] / 2,
-                0.5 * np.abs(system.residual(unknowns)).max() / heaviest,
-            )
-            if degree
-            else 0 * low
-        )
-        firmer = replace(system, above=inequalities(rises * ~shape.is_tail(low.size)))
-        trial = firmer.least_squares(np.ones(x.size), unknowns)
-        if firmer.broken_unknown(trial) is None:
-            system, unknowns = firmer, trial
+    if firm and shape.direction and degree and not rough:
+        error, spans = np.abs(system.residual(unknowns)).max(), np.abs(basis @ unknowns)[1::terms]
+        for share in (0.5, 0.1, 0.01):  # the steepest least slopes that cost little
+            rises = share * np.minimum(spans, error / heaviest) * ~shape.is_tail(low.size)
+            firmer = replace(system, above=inequalities(rises))
+            trial = firmer.least_squares(np.ones(x.size), unknowns)
+            if firmer.broken_unknown(trial) is None and np.abs(firmer.residual(trial)).max() < 1.1 * error:
+                system, unknowns = firmer, trial
+                break
     can_conflict = equal.sides.size or np.isfinite(shape.bounds).any()
     if can_conflict and not rough and (broken := system.broken_unknown(unknowns)) is not None:
         i = min(broken // (degree - shape.smooth), low.size - 1)
