@@ -16,7 +16,7 @@ SHAPES = (4, 2), (8, 2), (8, 3), (16, 2), (16, 3), (64, 3)
 def _time(bench: Bench, inputs: tuple[torch.Tensor, ...], function: Callable[..., Any]) -> float:
     torch.compiler.reset()
     compiled = torch.compile(lambda x, b, y: function(x + b) * 2 + y, fullgraph=True)
-    return bench.queued_time(partial(compiled, *inputs))
+    return min(bench.queued_time(partial(compiled, *inputs)) for _ in range(3))
 
 
 def fused(bench: Bench) -> None:

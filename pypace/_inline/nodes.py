@@ -24,6 +24,21 @@ Operand: TypeAlias = "Node | float"
 _Value = TypeVar("_Value")
 
 INTEGERS = {"float32": "int32", "float64": "int64"}
+INFIX = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "shift_left": "{} << {}",
+    "shift_right": "{} >> {}",
+}
+"""The operations that C and Python spell alike."""
+
 _serials = itertools.count()
 
 

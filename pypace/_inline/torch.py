@@ -90,8 +90,10 @@ def prepare(description: Description, x_dtype: str, device: Any, *arrays: Any) -
     coeffs = coeffs.reshape(-1, pieces).T if description.soa else coeffs.reshape(pieces, -1)
 
     def rounded(values: Tensor, dtype: str) -> Tensor:
-        if dtype in ("float32", "float64"):
-            return values.to(getattr(torch, dtype))
+        if dtype == "float64":
+            return values.double()
+        if dtype == "float32":  # The Inductor of PyTorch 2.11 drops a cast that another follows.
+            return torch.maximum(narrow := values.float(), narrow)
         return run(round_to(argument("x", "float64"), dtype), values, {}, casts=False)
 
     return numbers.prepare(torch, rounded, description, x_dtype, coeffs, points, origins)

@@ -27,8 +27,11 @@ _MOST_COEFFS_ON_CPU = 64
 
 _OPERATIONS = {
     **{name: name for name in ("add", "sub", "mul", "lt", "le", "eq", "ne", "abs", "fma")},
-    **{"select": "where", "and": "bitwise_and", "or": "bitwise_or"},
-    **{"shift_left": "bitwise_left_shift", "shift_right": "bitwise_right_shift"},
+    "select": "where",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "shift_left": "bitwise_left_shift",
+    "shift_right": "bitwise_right_shift",
 }
 
 
@@ -42,7 +45,10 @@ def is_quicker(description: Description, x_dtype: str, device: str) -> bool:
     if description.linear_scan or getattr(description, "columns", None) is not None:
         return False
     if device == "cuda":
-        return description.pieces <= _MOST_PIECES_ON_GPU and description.degree <= _HIGHEST_DEGREE_ON_GPU
+        return (
+            description.pieces <= _MOST_PIECES_ON_GPU
+            and description.degree <= _HIGHEST_DEGREE_ON_GPU
+        )
     # Inductor's other vector types have no fused multiply-add.
     has_fma = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     is_small = description.pieces * (description.degree + 1) <= _MOST_COEFFS_ON_CPU
@@ -87,7 +93,9 @@ def register(overload: Any, operator: Any) -> bool:
     return inductor is not None
 
 
-def _expression(description: Description, x_dtype: str, order: int, has_gate: bool, scans: bool) -> Node:
+def _expression(
+    description: Description, x_dtype: str, order: int, has_gate: bool, scans: bool
+) -> Node:
     # Inductor holds a 16-bit value as a float32 that it has not rounded.
     x = round_to(argument("x", "float32"), x_dtype)
     y = Evaluator(description, has_origins=True, scans=scans).evaluate(x, x_dtype, order)
@@ -101,7 +109,10 @@ def _has_neighbours(node: Any) -> bool:
     """Whether a node of the graph has any other to be fused with."""
 
     def is_loop(other: Any, onward: Callable[[Any], Any]) -> bool:
-        if getattr(other.target, "is_view", False) or other.target is torch.ops.aten.reshape.default:
+        if (
+            getattr(other.target, "is_view", False)
+            or other.target is torch.ops.aten.reshape.default
+        ):
             return any(is_loop(further, onward) for further in onward(other))
         tags = {*getattr(other.target, "tags", ())} & {torch.Tag.pointwise, torch.Tag.reduction}
         return bool(tags) or other.target is node.target
@@ -115,7 +126,9 @@ def _has_neighbours(node: Any) -> bool:
 def _lower(inductor: Any, operator: Any, x: Any, gate: Any, *arguments: Any) -> Any:
     """`evaluate_inline` as a loop body for Inductor. With no neighbour, `operator` is quicker."""
     if not _has_neighbours(inductor.V.graph.current_node):
-        return inductor.fallback_handler(operator, add_to_fallback_set=False)(x, gate, *arguments[:-2])
+        return inductor.fallback_handler(operator, add_to_fallback_set=False)(
+            x, gate, *arguments[:-2]
+        )
     order, _role, numbers, text = arguments[-4:]
     description, ops, device, dtype = from_text(text), inductor.ops, x.get_device(), x.get_dtype()
     scans = device.type == "cpu"
@@ -137,12 +150,16 @@ def _lower(inductor: Any, operator: Any, x: Any, gate: Any, *arguments: Any) -> 
                 name, offset = node.detail
                 place = inductor.sympy.Integer(starts[name] + offset)
                 if operands:
-                    place += ops.indirect_indexing(operands[0], sizes[name], check=False, wrap_neg=False)
+                    place += ops.indirect_indexing(
+                        operands[0], sizes[name], check=False, wrap_neg=False
+                    )
                 return load["numbers"]([place])
             case "convert":
                 return ops.to_dtype(operands[0], kind)
             case "bitcast":
-                return ops.to_dtype_bitcast(operands[0], kind, getattr(torch, node.operands[0].dtype))
+                return ops.to_dtype_bitcast(
+                    operands[0], kind, getattr(torch, node.operands[0].dtype)
+                )
             case "round_to_16_bits":
                 return ops.to_dtype(ops.to_dtype(operands[0], dtype, use_compute_types=False), kind)
         return getattr(ops, _OPERATIONS[node.operation])(*operands)

@@ -59,7 +59,6 @@ def for_queries(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    limits = query_count, key_count, diagonal
     batch, head, first = query_tile(heads, query_count, QUERIES)
     key_head = head // group
     queries = first + tl.arange(0, QUERIES)[:, None]
@@ -71,7 +70,7 @@ def for_queries(
     row_scale = tl.load(at(statistics, batch, head, queries, SCALE), live, 0.0) * kept_scale
     of_total = tl.sum(g.to(tl.float32) * y.to(tl.float32), 1, keep_dims=True)
     of_total *= tl.load(at(statistics, batch, head, queries, SCALE_SLOPE), live, 0.0)
-    by_all, by_any = seen_keys(first, limits, QUERIES)
+    by_all, by_any = seen_keys(first, key_count, diagonal, QUERIES)
 
     of_q = tl.zeros((QUERIES, padded(WIDTH)), tl.float32)
     of_greatest = tl.zeros((QUERIES, 1), tl.float32)
@@ -82,13 +81,11 @@ def for_queries(
         v = load_tile(value, value_tiles, batch, key_head, start, key_count, KEYS, VALUE_WIDTH)
         is_edge = start + KEYS > by_all
         products, of_weights = tl.dot(q, k.T), tl.dot(g, v.T)
-        scores = masked(
-            products, mask, batch, head, queries, keys[None, :], limits, is_edge, scale, SCALES
-        )
+        tile = batch, head, queries, keys[None, :], query_count, key_count, diagonal
+        scores = masked(products, mask, tile, is_edge, scale, SCALES)
         _, slopes = EXP(scores - greatest, 1.0 if SCALES else scale)
         if dropout is not None:
-            kept = is_kept(dropout, batch, head, queries, keys[None, :], limits)
-            of_weights = tl.where(kept, of_weights, 0)
+            of_weights = tl.where(is_kept(dropout, tile), of_weights, 0)
         of_gaps = tl.fma(of_weights, row_scale, of_total) * slopes
         of_q = tl.dot(of_gaps.to(k.dtype), k, of_q)
         of_greatest -= tl.sum(of_gaps, 1, keep_dims=True)
@@ -104,18 +101,8 @@ def for_queries(
         for start in tl.range(0, by_any, KEYS, num_stages=1):
             keys = start + tl.arange(0, KEYS)
             k = load_tile(key, key_tiles, batch, key_head, start, key_count, KEYS, WIDTH)
-            scores = masked(
-                tl.dot(q, k.T),
-                mask,
-                batch,
-                head,
-                queries,
-                keys[None, :],
-                limits,
-                True,
-                scale,
-                SCALES,
-            )
+            tile = batch, head, queries, keys[None, :], query_count, key_count, diagonal
+            scores = masked(tl.dot(q, k.T), mask, tile, True, scale, SCALES)
             shares = tl.where((scores == greatest) & (ties > 1), of_greatest, 0)
             of_q = tl.dot(shares.to(k.dtype), k, of_q)
     of_q += of_greatest * load_rows(key, batch, key_head, place, ties == 1, WIDTH)
@@ -152,7 +139,6 @@ def for_keys(
     KEYS: tl.constexpr,
 ) -> None:
     """Its tiles are transposed: a row is a key."""
-    limits = query_count, key_count, diagonal
     tiles, key_heads = tl.cdiv(key_count, KEYS), heads // group
     pair, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * KEYS
     batch, key_head = pair // key_heads, pair % key_heads
@@ -177,13 +163,11 @@ def for_keys(
 
             is_edge = first + KEYS > tl.minimum(start + diagonal + 1, key_count)
             products, of_weights = tl.dot(k, q.T), tl.dot(v, g.T)
-            scores = masked(
-                products, mask, batch, head, queries, keys, limits, is_edge, scale, SCALES
-            )
+            tile = batch, head, queries, keys, query_count, key_count, diagonal
+            scores = masked(products, mask, tile, is_edge, scale, SCALES)
             weights, slopes = EXP(scores - greatest, 1.0 if SCALES else scale)
             if dropout is not None:
-                kept = is_kept(dropout, batch, head, queries, keys, limits)
-                row_scale = tl.where(kept, row_scale * kept_scale, 0)
+                row_scale = tl.where(is_kept(dropout, tile), row_scale * kept_scale, 0)
             of_v = tl.dot((weights * row_scale).to(g.dtype), g, of_v)
             of_scores = tl.fma(of_weights, row_scale, of_total) * slopes
             of_scores = tl.where(scores == greatest, of_scores + of_greatest, of_scores)

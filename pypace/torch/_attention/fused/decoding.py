@@ -60,14 +60,12 @@ def score(
     queries = tl.where(live, rows % query_count, query_count)
     q = load_rows(query, batch, heads, queries, live, WIDTH)
 
-    limits = query_count, key_count, diagonal
     greatest = tl.full((ROWS, KEYS), -INFINITY, tl.float32)
     for start in range(place * span, tl.minimum((place + 1) * span, key_count), KEYS):
         keys = tl.multiple_of(start, 16) + tl.arange(0, KEYS)
         k = load_rows(key, batch, key_head, keys[:, None], keys[:, None] < key_count, WIDTH)
-        scores = masked(
-            tl.dot(q, k.T), mask, batch, heads, queries, keys[None, :], limits, True, scale, True
-        )
+        tile = batch, heads, queries, keys[None, :], query_count, key_count, diagonal
+        scores = masked(tl.dot(q, k.T), mask, tile, True, scale, True)
         tl.store(stored + rows * spans * span + keys[None, :], scores, live)
         greatest = tl.maximum(greatest, scores)
     tl.store(maxima + rows * MOST_SPANS + place, tl.max(greatest, 1, keep_dims=True), live)
@@ -132,6 +130,6 @@ def weigh(
                 those = first_span + tl.arange(0, SPANS_AT_ONCE)[:, None, None]
                 part = parts + (those * row_count + some[None]) * PADDED + columns[None]
                 added += tl.load(part, is_row[None] & (those < spans), 0.0, cache_modifier=".cg")
-            tile = tl.sum(added, 0) * tl.where(row_total == 0, 0, row_scale)
+            whole = tl.sum(added, 0) * tl.where(row_total == 0, 0, row_scale)
             heads = key_head * group + some // query_count
-            store_rows(result, batch, heads, some % query_count, is_row, tile, VALUE_WIDTH)
+            store_rows(result, batch, heads, some % query_count, is_row, whole, VALUE_WIDTH)

@@ -48,31 +48,20 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    limits = query_count, key_count, diagonal
     batch, head, first = query_tile(heads, query_count, QUERIES)
     key_head = head // group
     queries = first + tl.arange(0, QUERIES)[:, None]
     live = queries < query_count
     q = load_rows(query, batch, head, queries, live, WIDTH)
-    by_all, by_any = seen_keys(first, limits, QUERIES)
+    by_all, by_any = seen_keys(first, key_count, diagonal, QUERIES)
 
     greatest = tl.full((QUERIES, 1), -INFINITY, tl.float32)
     for start in range(0, by_any, KEYS):
         keys = start + tl.arange(0, KEYS)
         k = load_tile(key, key_tiles, batch, key_head, start, key_count, KEYS, WIDTH)
         is_edge = start + KEYS > by_all
-        scores = masked(
-            tl.dot(q, k.T),
-            mask,
-            batch,
-            head,
-            queries,
-            keys[None, :],
-            limits,
-            is_edge,
-            scale,
-            SCALES,
-        )
+        tile = batch, head, queries, keys[None, :], query_count, key_count, diagonal
+        scores = masked(tl.dot(q, k.T), mask, tile, is_edge, scale, SCALES)
         greatest = tl.maximum(greatest, tl.max(scores, 1, keep_dims=True))
     greatest = for_subtraction(greatest)
 
@@ -83,24 +72,12 @@ def attend(
         k = load_tile(key, key_tiles, batch, key_head, start, key_count, KEYS, WIDTH)
         v = load_tile(value, value_tiles, batch, key_head, start, key_count, KEYS, VALUE_WIDTH)
         is_edge = start + KEYS > by_all
-        scores = masked(
-            tl.dot(q, k.T),
-            mask,
-            batch,
-            head,
-            queries,
-            keys[None, :],
-            limits,
-            is_edge,
-            scale,
-            SCALES,
-        )
+        tile = batch, head, queries, keys[None, :], query_count, key_count, diagonal
+        scores = masked(tl.dot(q, k.T), mask, tile, is_edge, scale, SCALES)
         weights, _ = EXP(scores - greatest, 1.0 if SCALES else scale)
         total += tl.sum(weights, 1, keep_dims=True)
         if dropout is not None:
-            weights = tl.where(
-                is_kept(dropout, batch, head, queries, keys[None, :], limits), weights, 0
-            )
+            weights = tl.where(is_kept(dropout, tile), weights, 0)
         weighted = tl.dot(weights.to(v.dtype), v, weighted)
 
     row_scale, slope = RECIPROCAL(total)

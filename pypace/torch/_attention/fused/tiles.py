@@ -1,7 +1,7 @@
 """What the kernels share: addressing a tile, and its scores.
 
-Indices come as arrays that broadcast against each other, which lets one function serve a tile and
-its transpose.
+A tile of scores is given as (batch, head, queries, keys, query count, key count, diagonal). Its
+indices are arrays that broadcast against each other, so one function serves a transposed tile too.
 """
 
 from typing import Any, NamedTuple
@@ -96,11 +96,7 @@ def store_rows(
 def masked(
     products: tl.tensor,
     mask: "View | None",
-    batch: tl.tensor,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    limits: tl.tuple,
+    tile: tl.tuple,
     is_edge: tl.tensor,
     scale: tl.tensor,
     SCALES: tl.constexpr,
@@ -109,7 +105,7 @@ def masked(
 
     Only a tile that `is_edge` reaches past the diagonal or the last key.
     """
-    query_count, key_count, diagonal = limits
+    batch, head, queries, keys, query_count, key_count, diagonal = tile
     scores = products * scale if SCALES else products
     if mask is not None:
         live = (queries < query_count) & (keys < key_count)
@@ -124,9 +120,10 @@ def masked(
 
 
 @triton.jit
-def seen_keys(first_query: tl.tensor, limits: tl.tuple, QUERIES: tl.constexpr) -> tl.tuple:
+def seen_keys(
+    first_query: tl.tensor, key_count: tl.tensor, diagonal: tl.tensor, QUERIES: tl.constexpr
+) -> tl.tuple:
     """How many keys all of a tile's queries see, and how many any of them sees."""
-    _, key_count, diagonal = limits
     by_first = first_query + diagonal + 1
     return tl.minimum(by_first, key_count), tl.minimum(by_first + QUERIES - 1, key_count)
 
@@ -140,19 +137,13 @@ def query_tile(heads: tl.tensor, query_count: tl.tensor, QUERIES: tl.constexpr) 
 
 
 @triton.jit
-def is_kept(
-    dropout: tl.tuple,
-    batch: tl.tensor,
-    head: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    limits: tl.tuple,
-) -> tl.tensor:
-    """Which weights dropout keeps."""
+def is_kept(dropout: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    """Which of a tile's weights dropout keeps."""
+    batch, head, queries, keys, query_count, key_count, _ = tile
     query_seeds, batch_stride, head_stride, key_seeds, least_kept = dropout
     query_seeds += batch.to(tl.int64) * batch_stride + tl.cast(head, tl.int64) * head_stride
-    query_seed = tl.load(query_seeds + queries, queries < limits[0], 0)
-    return query_seed * tl.load(key_seeds + keys, keys < limits[1], 0) >= least_kept
+    query_seed = tl.load(query_seeds + queries, queries < query_count, 0)
+    return query_seed * tl.load(key_seeds + keys, keys < key_count, 0) >= least_kept
 
 
 @triton.jit

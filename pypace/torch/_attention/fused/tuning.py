@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 
 # By kernel, and then by the widest head that each serves.
 _ON_HOPPER = {
-    "attend": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 3)},
+    "attend": {128: Tiling(64, 64, 4, 3), 256: Tiling(128, 32, 8, 3)},
     "for_queries": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)},
     "for_keys": {64: Tiling(64, 64, 4, 2), 128: Tiling(32, 64, 4, 3), 256: Tiling(32, 64, 8, 2)},
 }
