@@ -2,6 +2,7 @@ pace_include = include_directories('include')
 for_python = get_option('python')
 
 sources = files(
+  'src/api/columns.cpp',
   'src/api/evaluate.cpp',
   'src/api/rows.cpp',
   'src/api/system.cpp',

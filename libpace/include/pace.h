@@ -28,7 +28,7 @@ extern "C" {
 enum {
   PACE_MAX_PIECES = 1048576,
   PACE_MAX_DEGREE = 255,
-  PACE_MAX_COEFFS = 16777216, /* pieces * (degree + 1) */
+  PACE_MAX_COEFFS = 16777216, /* pieces * (degree + 1), times any columns */
   PACE_MAX_DERIVATIVE = 15,
   PACE_MAX_NDIM = 64
 };
@@ -168,6 +168,20 @@ enum {
   PACE_ROLE_ACTIVATION = 4
 };
 
+/* A table may have columns: several polynomials for each piece, on the same points and origins.
+ * Each gives the bits of the scalar table with its coefficients. They serve pace_evaluate and
+ * pace_gradient, with no role, range reduction or hardware arithmetic. On a GPU a table with
+ * columns needs a plan or the workspace. */
+typedef int32_t pace_column_use;
+enum {
+  PACE_SCALAR = 0,
+  /* Every x gives a value for each column. So out, the gate and grad_out have x's shape followed by
+   * `columns`, and grad_x is summed over them. */
+  PACE_VALUES = 1,
+  /* Index c along x's `column_axis` uses column c. A negative axis counts from the end. */
+  PACE_ALONG_AXIS = 2
+};
+
 typedef struct pace_table {
   int64_t pieces;
   int32_t degree;
@@ -200,7 +214,12 @@ typedef struct pace_table {
    * Only roles and row operations read it. A direct call gives the unit's bits at every x. */
   double domain_low;
   double domain_high;
-  uint64_t reserved[12]; /* room for later fields; must be 0 */
+  /* With columns, contiguous coefficients and grad_coeffs get a last dimension of this size. */
+  int64_t columns;
+  int64_t column_stride;      /* in bytes, for PACE_STRIDED only */
+  pace_column_use column_use; /* one plan serves both uses, and every axis */
+  int32_t column_axis;
+  uint64_t reserved[9]; /* room for later fields; must be 0 */
 } pace_table;
 
 /* Checks a table in host memory, its partition points included. */

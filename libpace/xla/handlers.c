@@ -15,7 +15,7 @@
 
 /* What a buffer is for. An operation's inputs and results count up from INPUT and RESULT, in the
  * order of its parameters. */
-enum { INPUT = 0, PLAN = 4, COEFFS = 6, POINTS = 7, RESULT = 8, WORKSPACE = 11, SLOT_COUNT };
+enum { INPUT = 0, PLAN = 4, COEFFS = 6, POINTS, ORIGINS, RESULT = 9, WORKSPACE = 12, SLOT_COUNT };
 
 /* One member of a batch. */
 typedef struct {
@@ -185,6 +185,7 @@ static xla_error* handle(xla_call_frame* frame, pace_status (*run)(const call*))
     }
     if (c.arrays[COEFFS]) c.tables[0].coeffs = arrays[COEFFS].data;
     if (c.arrays[POINTS]) c.tables[0].points = arrays[POINTS].data;
+    if (c.arrays[ORIGINS]) c.tables[0].origins = arrays[ORIGINS].data;
     if (has_bad_points_on_host(&c)) {
       for (int slot = RESULT; slot < WORKSPACE; ++slot) { /* All ones is NaN in every dtype. */
         if (buffers[slot]) memset(arrays[slot].data, 0xff, member_bytes(buffers[slot], batch));
@@ -219,10 +220,12 @@ HANDLER(rms_norm_backward, c->tables, IN(0), IN(1), IN(2), c->eps, OUT(0), OUT(1
 /* The sums are laid out like the coefficients, which may be flat. */
 static pace_status gradient(const call* c) {
   const pace_table* table = c->tables;
-  const int64_t shape[2] = {table->pieces, table->degree + 1};
+  if (!OUT(1)) return pace_gradient(table, IN(0), IN(1), OUT(0), NULL, &c->context);
+  const int64_t shape[3] = {table->pieces, table->degree + 1, table->columns};
   const int64_t size = OUT(1)->dtype == PACE_FLOAT64 ? 8 : 4; /* Sums are never 16-bit. */
-  const int64_t soa_strides[2] = {size, size * table->pieces};
-  const pace_array sums = {OUT(1)->data, OUT(1)->dtype, 2, shape,
+  const int64_t all_columns = size * (table->column_use ? table->columns : 1);
+  const int64_t soa_strides[3] = {all_columns, all_columns * table->pieces, size};
+  const pace_array sums = {OUT(1)->data, OUT(1)->dtype, table->column_use ? 3 : 2, shape,
                            table->layout == PACE_SOA ? soa_strides : NULL};
   return pace_gradient(table, IN(0), IN(1), OUT(0), &sums, &c->context);
 }

@@ -1,6 +1,7 @@
 // Entry points: elementwise evaluation and its gradients.
 #include <cinttypes>
 
+#include "api/columns.h"
 #include "api/entry.h"
 #include "api/table_checks.h"
 
@@ -12,6 +13,7 @@ namespace {
 pace_table checked_call(const pace_table* given, const View& x, const View& gate, const View& out,
                         const pace_context& context) {
   const pace_table table = checked_table(given, x.dtype);
+  PACE_REQUIRE(!table.column_use, "pace_evaluate_backward takes no table with columns");
   require_accepts(table, x.dtype);
   gate.require_like(x);
   out.require_like(x);
@@ -43,6 +45,8 @@ pace_status pace_evaluate(const pace_table* given, const pace_array* x_array,
   return guarded([&] {
     const pace_context context = checked_context(given_context);
     const View x(x_array, "x"), gate(gate_array, "gate", View::kOptional), out(out_array, "out");
+    if (given && given->column_use)
+      return run_columns(checked_table(given, x.dtype), false, x, gate, out, {}, context);
     const pace_table table = checked_call(given, x, gate, out, context);
     if (x.count) backend_of(context).evaluate(table, Geometry({&x, &gate, &out}), context);
   });
@@ -93,8 +97,11 @@ pace_status pace_gradient(const pace_table* given, const pace_array* x_array,
     const View x(x_array, "x"), grad_out(grad_out_array, "grad_out");
     const View grad_x(grad_x_array, "grad_x", View::kOptional);
     const View grad_coeffs(grad_coeffs_array, "grad_coeffs", View::kOptional);
-    pace_table slope = checked_call(given, x, grad_out, grad_x, context);
+    const bool has_columns = given && given->column_use;
+    pace_table slope = has_columns ? checked_table(given, x.dtype)
+                                   : checked_call(given, x, grad_out, grad_x, context);
     ++slope.derivative;
+    if (has_columns) return run_columns(slope, true, x, grad_out, grad_x, grad_coeffs, context);
     const Backend& backend = backend_of(context);
     const Geometry geometry({&x, &grad_out, &grad_x});
     if (!grad_coeffs.given) {
@@ -120,6 +127,8 @@ pace_status pace_workspace_bytes(const pace_table* given, pace_operation operati
     require_dtype(x_dtype, "x");
     PACE_REQUIRE(count >= 0, "the count is %" PRId64 "; expected 0 or more", count);
     PACE_REQUIRE(bytes, "bytes is NULL");
-    *bytes = backend_of(context).workspace_bytes(table, operation, x_dtype, count, context);
+    *bytes = table.column_use
+                 ? columns_workspace_bytes(table, operation, x_dtype, context)
+                 : backend_of(context).workspace_bytes(table, operation, x_dtype, count, context);
   });
 }

@@ -20,9 +20,12 @@ void require_limits(const pace_table& table) {
                PACE_MAX_PIECES);
   PACE_REQUIRE(table.degree >= 0 && table.degree <= PACE_MAX_DEGREE,
                "the table has degree %d; the limit is 0 to %d", table.degree, PACE_MAX_DEGREE);
-  PACE_REQUIRE(coeff_count(table) <= PACE_MAX_COEFFS,
-               "the table has %d coefficients; the limit is %d", coeff_count(table),
-               PACE_MAX_COEFFS);
+  PACE_REQUIRE(table.columns >= 0 && table.columns <= (table.column_use ? PACE_MAX_COEFFS : 0),
+               "the table has %" PRId64 " columns; expected 0 to %d, and a column_use for them",
+               table.columns, PACE_MAX_COEFFS);
+  const int64_t count = int64_t{coeff_count(table)} * column_count(table);
+  PACE_REQUIRE(count <= PACE_MAX_COEFFS, "the table has %" PRId64 " coefficients; the limit is %d",
+               count, PACE_MAX_COEFFS);
   PACE_REQUIRE(table.derivative >= 0 && table.derivative <= PACE_MAX_DERIVATIVE,
                "a derivative of order %d was asked for; the limit is 0 to %d", table.derivative,
                PACE_MAX_DERIVATIVE);
@@ -31,6 +34,8 @@ void require_limits(const pace_table& table) {
 void require_consistent_modes(const pace_table& table) {
   PACE_REQUIRE(!table.reduction || !table.outside,
                "a range-reduced table covers the real line, so its outside mode must be extend");
+  PACE_REQUIRE(!table.column_use || !(table.reduction || table.arithmetic || table.role),
+               "a table with columns has no range reduction, hardware arithmetic or role");
   const bool has_domain = table.domain_low != 0 || table.domain_high != 0;
   PACE_REQUIRE(!has_domain || table.domain_low < table.domain_high,
                "the table's domain is (%g, %g); expected low < high", table.domain_low,
@@ -55,6 +60,7 @@ const char* role_name(pace_role role) {
 }
 
 void require_serves(const pace_table& table, pace_role role) {
+  PACE_REQUIRE(!table.column_use, "the table given as %s has columns", role_name(role));
   const pace_reduction own = role == PACE_ROLE_EXP          ? PACE_REDUCE_EXP
                              : role == PACE_ROLE_RECIPROCAL ? PACE_REDUCE_RECIPROCAL
                                                             : PACE_REDUCE_RSQRT;
@@ -73,12 +79,14 @@ pace_table checked_fields(const pace_table* given) {
   require_enum(table.reduction, PACE_REDUCE_RSQRT, "reduction");
   require_enum(table.arithmetic, PACE_ARITHMETIC_PACE, "arithmetic");
   require_enum(table.role, PACE_ROLE_ACTIVATION, "role");
+  require_enum(table.column_use, PACE_ALONG_AXIS, "column_use");
   for (const uint64_t word : table.reserved)
     PACE_REQUIRE(word == 0, "the table's reserved fields are not 0: start from `= {0}`");
   require_consistent_modes(table);
   if (is_row_role(table.role)) require_serves(table, table.role);
   if (table.layout != PACE_STRIDED) {
-    const int64_t size = size_of(table.coeffs_dtype);
+    table.column_stride = size_of(table.coeffs_dtype);
+    const int64_t size = table.column_stride * column_count(table);
     table.piece_stride = table.layout == PACE_AOS ? size * (table.degree + 1) : size;
     table.power_stride = table.layout == PACE_AOS ? size : size * table.pieces;
     table.point_stride = size_of(table.points_dtype);
@@ -91,9 +99,10 @@ pace_table checked_table(const pace_table* given, pace_dtype x_dtype) {
   const pace_table table = checked_fields(given);
   require_dtype(x_dtype, "x");
   if (!table.plan) {
-    PACE_REQUIRE(table.coeffs, "the table's coeffs are NULL");
+    PACE_REQUIRE(table.coeffs || !column_count(table), "the table's coeffs are NULL");
     PACE_REQUIRE(table.points, "the table's points are NULL");
-    for (const int64_t stride : {table.piece_stride, table.power_stride, table.point_stride}) {
+    for (const int64_t stride :
+         {table.piece_stride, table.power_stride, table.point_stride, table.column_stride}) {
       PACE_REQUIRE(clamp(stride, -(int64_t{1} << 42), int64_t{1} << 42) == stride,
                    "the table has a stride of %" PRId64 " bytes; the limit is 2^42", stride);
     }
@@ -149,8 +158,9 @@ void require_apart(const View& result, const pace_table& table) {
     const int64_t floats = plan_bytes(table, table.plan_dtype) / sizeof(float);
     return require("the plan", table.plan, PACE_FLOAT32, {floats}, nullptr);
   }
-  const int64_t strides[] = {table.piece_stride, table.power_stride};
-  require("coeffs", table.coeffs, table.coeffs_dtype, {table.pieces, table.degree + 1}, strides);
+  const int64_t strides[] = {table.piece_stride, table.power_stride, table.column_stride};
+  require("coeffs", table.coeffs, table.coeffs_dtype,
+          {table.pieces, table.degree + 1, column_count(table)}, strides);
   require("the partition points", table.points, table.points_dtype, {table.pieces + 1},
           &table.point_stride);
   require("origins", table.origins, arithmetic_dtype(table.coeffs_dtype, PACE_FLOAT32),

@@ -35,12 +35,11 @@ struct SumsLayout {
 // One batch. `slope` gives grad_x if `wants_x`, and add(index, piece, terms) takes the terms for
 // word `index` of each element's piece.
 template <class Table, class T, int N, class Add>
-PACE_HD void differentiate(const Table& slope, bool wants_x, const T (&x)[N], const T (&g)[N],
-                           T (&grad_x)[N], Add add) {
+PACE_HD void differentiate_located(const Table& slope, bool wants_x, const T (&x)[N],
+                                   const int (&piece)[N], const T (&t)[N], const T (&g)[N],
+                                   T (&grad_x)[N], Add add) {
   const auto layout = SumsLayout<T>::under(slope);
-  T t[N], weight[N];
-  int piece[N];
-  locate(slope, x, piece, t);
+  T weight[N];
   if (wants_x) {
     evaluate_located(slope, x, piece, t, grad_x);
     PACE_EACH(e, N) grad_x[e] *= g[e];
@@ -58,6 +57,15 @@ PACE_HD void differentiate(const Table& slope, bool wants_x, const T (&x)[N], co
     }
     add(index, piece, terms);
   }
+}
+
+template <class Table, class T, int N, class Add>
+PACE_HD void differentiate(const Table& slope, bool wants_x, const T (&x)[N], const T (&g)[N],
+                           T (&grad_x)[N], Add add) {
+  T t[N];
+  int piece[N];
+  locate(slope, x, piece, t);
+  differentiate_located(slope, wants_x, x, piece, t, g, grad_x, add);
 }
 
 // Where the gradients go: a (pieces, degree + 1) array.

@@ -22,10 +22,14 @@ struct alignas(16) PlanHeader {
 
 struct PlanLayout {
   int pieces, degree;
+  int columns;  // 1 for a scalar table
   int buckets;
   int thresholds;  // a power of two, filled up with NaN, so that no probe needs a bounds check
   ExpGrid exp_grid;
   uint32_t thresholds_offset, origins_offset, words_offset, exp_grid_offset, answers_offset;
+
+  // The words hold the pieces of one column after those of another.
+  PACE_HD int rows() const { return pieces * columns; }
 };
 
 // Tables whose bucket entries a GPU may copy for every lane, so that there should be few of them.
@@ -41,6 +45,7 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   PlanLayout layout{};
   layout.pieces = pieces;
   layout.degree = table.degree;
+  layout.columns = column_count(table);
   // More buckets save probes, but a large index crowds the coefficients out of shared memory.
   layout.buckets = larger(smaller(32 * pieces, clamp(8 * pieces, 4096, 8192)), 2 * pieces);
   // Past 16,384 pieces none of it fits there, and each probe is a trip to the L2 cache.
@@ -53,13 +58,17 @@ PACE_HD PlanLayout plan_layout(const pace_table& table) {
   layout.words_offset = layout.origins_offset + bytes(pieces, sizeof(T));
   layout.exp_grid = ExpGrid::of<T>(table);
   layout.exp_grid_offset =
-      layout.words_offset + bytes(pieces * Word<T>::count_for(table.degree), 16);
+      layout.words_offset + bytes(layout.rows() * Word<T>::count_for(table.degree), 16);
   layout.answers_offset = layout.exp_grid_offset + layout.exp_grid.bytes();
   return layout;
 }
 
+inline bool has_answers(const pace_table& table, pace_dtype x_dtype) {
+  return size_of(x_dtype) == 2 && !table.column_use;
+}
+
 inline size_t plan_bytes(const pace_table& table, pace_dtype x_dtype) {
-  const size_t answers = size_of(x_dtype) == 2 ? kAnswerBytes : 0;
+  const size_t answers = has_answers(table, x_dtype) ? kAnswerBytes : 0;
   return answers + with_arithmetic(table.coeffs_dtype, x_dtype, [&](auto zero) {
            return plan_layout<decltype(zero)>(table).answers_offset;
          });

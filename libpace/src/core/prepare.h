@@ -101,8 +101,9 @@ PACE_HD void convert_table(const pace_table& table, const PlanLayout& layout, ch
     thresholds[i] = i < layout.pieces - 1 ? threshold_at<T>(table, i) : kNan<T>;
     if (i < layout.pieces) origins[i] = table.origins ? origin_of<T>(table, i) : T(0);
   });
-  team.each(layout.pieces * words_per_piece, [&](int i) {
-    words[i] = word_of<T>(table, 0, i / words_per_piece, i % words_per_piece);
+  team.each(layout.rows() * words_per_piece, [&](int i) {
+    const int row = i / words_per_piece;
+    words[i] = word_of<T>(table, 0, row % layout.pieces, i % words_per_piece, row / layout.pieces);
   });
 }
 

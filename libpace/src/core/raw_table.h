@@ -5,6 +5,11 @@
 
 namespace pace {
 
+PACE_HD int column_count(const pace_table& table) {
+  return table.column_use ? int(table.columns) : 1;
+}
+
+// Of one column.
 inline int coeff_count(const pace_table& table) { return int(table.pieces) * (table.degree + 1); }
 
 PACE_HD double point_of(const pace_table& table, int index) {
@@ -66,8 +71,9 @@ PACE_HD T origin_of(const pace_table& table, int piece) {
 }
 
 template <class T>
-PACE_HD Word<T> word_of(const pace_table& table, int order, int piece, int index) {
-  const char* row = static_cast<const char*>(table.coeffs) + piece * table.piece_stride;
+PACE_HD Word<T> word_of(const pace_table& table, int order, int piece, int index, int column = 0) {
+  const char* row = static_cast<const char*>(table.coeffs) + piece * table.piece_stride +
+                    column * table.column_stride;
   return assemble_word<T>(table.degree, order, index, [&](int k) {
     return load<T>(row + k * table.power_stride, table.coeffs_dtype);
   });

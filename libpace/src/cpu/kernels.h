@@ -72,6 +72,19 @@ struct Sums {
   int copies;  // a power of two
 };
 
+// Whole batches of a table with columns. If they share x, each is a column for the same `count`
+// positions, and x holds one batch. Otherwise they hold `count` elements in all.
+template <class T>
+struct ColumnRun {
+  pace_dtype dtype;
+  int count, batches;
+  bool shares_x;
+  const T *x, *gate;      // the gate may be null
+  const int* first_rows;  // of each element's column
+  T* y;
+  double* sums;  // null, or those of a coefficient gradient, and then y is the gradient for x
+};
+
 // The tables and vectors of a row operation: softmax if there is an exp, or else a norm.
 template <class T>
 struct RowTask {
@@ -112,6 +125,7 @@ struct Kernels {
   void (*evaluate)(const CpuTable<T>& table, const Run& run);
   void (*evaluate_in_role)(const CpuTable<T>& table, pace_role role, const Run& run);
   void (*differentiate)(const CpuTable<T>& slope, const Run& run, Sums sums);
+  void (*process_columns)(const CpuTable<T>& table, const ColumnRun<T>& run);
   void (*widen)(pace_dtype dtype, const char* source, int64_t count, T* values);
   void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);
   void (*process_rows)(const RowTask<T>& task, const RowMemory<T>* rows, int count);  // <= kBatch

@@ -1,5 +1,6 @@
 sources += files(
   'backend.cpp',
+  'columns.cpp',
   'elementwise.cpp',
   'prepare.cpp',
   'row_gradients.cpp',

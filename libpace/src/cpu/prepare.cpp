@@ -80,7 +80,7 @@ void prepare(const pace_table& table, pace_dtype x_dtype, char* plan) {
     using T = decltype(zero);
     write_plan<T>(table, x_dtype, plan);
     if (ExpGrid::of<T>(table).buckets) write_exp_grid(table, plan);
-    if (size_of(x_dtype) != 2) return;
+    if (!has_answers(table, x_dtype)) return;
     pace_table planned = table;
     planned.plan = plan;
     planned.derivative = 0;
@@ -126,8 +126,8 @@ void ReadyTable<T>::plant_tree() {
 template <class T>
 void ReadyTable<T>::copy_words() {
   const int words = plan_.words_per_piece();
-  words_ = Buffer<Word<T>>(numbers_used() * words);
-  for (int piece = 0; piece < plan_.layout.pieces; ++piece) {
+  words_ = Buffer<Word<T>>(larger(numbers_used(), plan_.layout.rows()) * words);
+  for (int piece = 0; piece < plan_.layout.rows(); ++piece) {
     Word<T>* row = words_.data() + number_of(piece) * words;
     PACE_EACH(index, words) row[index] = plan_.word(piece, index);
   }

@@ -40,6 +40,10 @@ dependencies += dependency('dl')
 sources += files(
   'backend.cu',
   'choice.cpp',
+  'columns/channels.cu',
+  'columns/run.cu',
+  'columns/sweep.cu',
+  'columns/values.cu',
   'elementwise/gate_backward.cu',
   'elementwise/gradient.cu',
   'elementwise/packed_double.cu',

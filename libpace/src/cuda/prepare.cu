@@ -71,7 +71,7 @@ void launch_prepare(const Launcher& launcher, const pace_table& table, pace_dtyp
   const Grid indexing = scalar_grid(launcher.device(), layout.buckets);
   const int converting =
       scalar_grid(launcher.device(),
-                  larger(layout.thresholds, layout.pieces * Word<T>::count_for(layout.degree)))
+                  larger(layout.thresholds, layout.rows() * Word<T>::count_for(layout.degree)))
           .blocks;
   const Grid grid{indexing.blocks + converting + 1, indexing.threads, 0, true};
   launcher.launch(prepare_kernel<T>, grid, table, x_dtype, plan, indexing.blocks, converting);

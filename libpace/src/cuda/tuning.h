@@ -10,21 +10,26 @@ namespace pace::cuda {
 // "pack", with each access.
 enum class Kernel {
   kNone,
-  kRaw,           // one element a thread, from the caller's own table
-  kPlanned,       // one element a thread, from a plan in global memory
-  kStaged,        // the usual one
-  kStagedRole,    // for softmax's exp, and for the hardware's 16-bit formats
-  kLaneEntries,   // for a high degree and few pieces
-  kRotatedWords,  // for a high degree and many pieces
-  kAnswers,       // reads the result from all 65,536 answers for 16-bit x
-  kAnswerWindow,  // the same, with only as many in shared memory as fit
-  kStagedGate,    // both gradients of a gated table
-  kStagedSums,    // a coefficient gradient, summed in shared memory
-  kPlannedSums,   // the same for any table, or in a fixed order
-  kHeld,          // a row is held in registers
-  kHeldGrid,      // the same, with the plan's exp grid
-  kStreamed,      // a row is read again for each pass
-  kStreamedGrid,  // the same, with the plan's exp grid
+  kRaw,             // one element a thread, from the caller's own table
+  kPlanned,         // one element a thread, from a plan in global memory
+  kStaged,          // the usual one
+  kStagedRole,      // for softmax's exp, and for the hardware's 16-bit formats
+  kLaneEntries,     // for a high degree and few pieces
+  kRotatedWords,    // for a high degree and many pieces
+  kAnswers,         // reads the result from all 65,536 answers for 16-bit x
+  kAnswerWindow,    // the same, with only as many in shared memory as fit
+  kStagedGate,      // both gradients of a gated table
+  kStagedSums,      // a coefficient gradient, summed in shared memory
+  kPlannedSums,     // the same for any table, or in a fixed order
+  kChannels,        // a column for each index along an axis of contiguous arrays
+  kValues,          // every column at each x
+  kSummedValues,    // the gradient of those for x
+  kColumnSums,      // the gradient for the coefficients of a table with columns
+  kPlannedColumns,  // any of those four, from a plan in global memory
+  kHeld,            // a row is held in registers
+  kHeldGrid,        // the same, with the plan's exp grid
+  kStreamed,        // a row is read again for each pass
+  kStreamedGrid,    // the same, with the plan's exp grid
 };
 
 constexpr int kWarp = 32, kPackBytes = 16;

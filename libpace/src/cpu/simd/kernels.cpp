@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which PACE_ISA names. All but this one symbol are local.
+#include "cpu/simd/columns.h"
 #include "cpu/simd/one_row.h"
 #include "cpu/simd/panel.h"
 #include "cpu/simd/row_gradients.h"
@@ -11,6 +12,7 @@ static constexpr Kernels<T> kKernels{kMostInTree,
                                      evaluate_run<T>,
                                      evaluate_run_in_role<T>,
                                      differentiate_run<T>,
+                                     process_columns<T>,
                                      widen<T>,
                                      narrow<T>,
                                      process_rows<T>,
