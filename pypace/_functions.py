@@ -6,7 +6,8 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
-from pypace._frameworks import evaluate, route_for
+from pypace._frameworks import evaluate, on_stream, route_for
+from pypace._frameworks.columns import evaluate_columns, flat_columns
 from pypace._ops import DEFAULTS, EVALUATE, LAYER_NORM, RMS_NORM, SOFTMAX, Operation, Options
 from pypace._runtime.plans import Plans
 from pypace._runtime.sources import Arrays
@@ -30,6 +31,8 @@ def pwpa(
     partition_points: Any,
     AoS: bool = True,
     *,
+    origins: Any = None,
+    axis: int | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -41,24 +44,51 @@ def pwpa(
     Args:
         x: An array of any shape and strides, in float16, bfloat16, float32 or float64.
         coeffs: (P, D+1), highest power first, in powers of x itself; (D+1, P) with `AoS=False`;
-            or either of them flat. On the host or on x's device.
+            or either of them flat. Further axes V are columns. On the host or on x's device.
         partition_points: (P+1,), non-decreasing. Only the outer two may be infinite. Bad points
             raise `ValueError`, or give NaN throughout if they are on a GPU or traced.
         AoS: The layout of `coeffs`.
+        origins: (P,). Piece i is then in powers of `x - origins[i]`, which keeps a table far from
+            zero accurate. In float64 they make the arithmetic float64, as coefficients do.
+        axis: With V == (x.shape[axis],), index c along this axis uses column c.
         out: Where to write the result. It may be strided, and may be x itself.
         stream: The CUDA stream to run on, in place of the array library's current one.
 
     Returns:
-        An array of x's type, device, shape and dtype.
+        An array of x's type, device and dtype. Its shape is x's, followed by V unless `axis` is
+        given.
 
     >>> pwpa([-2.0, 3.0], [[0, 0], [1, 0]], [-9, 0, 9])  # ReLU
     array([0., 3.])
     """
-    source = Arrays((coeffs, partition_points, None), _AOS if AoS else _SOA)
-    if stream is None:  # Each Python call shows in a small call's time.
-        run = route_for(x, coeffs, partition_points).run
-        return run(EVALUATE, (source,), (x, None), DEFAULTS, out)
-    return evaluate(source, x, None, out, stream)
+    settings = _AOS if AoS else _SOA
+    # Each Python call shows in a small call's time.
+    if stream is origins is axis is None and getattr(coeffs, "ndim", 3) < 3:
+        source = Arrays((coeffs, partition_points, None), settings)
+        return route_for(x, coeffs, partition_points).run(
+            EVALUATE, (source,), (x, None), DEFAULTS, out
+        )
+    return _evaluate_arrays(x, (coeffs, partition_points, origins), settings, axis, out, stream)
+
+
+def _evaluate_arrays(x: Any, table: Any, settings: str, axis: Any, out: Any, stream: Any) -> Any:
+    coeffs, points, origins = table
+    with on_stream(stream, x):
+        coeffs, value_shape = flat_columns(coeffs)
+        if origins is not None:  # libpace takes them in the coefficients' arithmetic dtype.
+            if _arithmetic_of(origins) == "float64" != _arithmetic_of(coeffs):
+                coeffs = route_for(coeffs).cast(coeffs, "float64")
+            origins = route_for(origins).cast(origins, _arithmetic_of(coeffs))
+        source = Arrays((coeffs, points, origins), settings)
+        if value_shape or axis is not None:
+            return evaluate_columns(source, value_shape, x, axis, None, out, None)
+        return evaluate(source, x, None, out, None)
+
+
+def _arithmetic_of(array: Any) -> str:
+    """Lists and integers count as float64."""
+    name = str(getattr(array, "dtype", ""))
+    return "float32" if name.endswith(("float16", "float32")) else "float64"
 
 
 def pwpa_base(
@@ -75,8 +105,8 @@ def pwpa_base(
     >>> pwpa_base([-2.0, 3.0], [[0, 0], [1, 0]], [-9, 0, 9])
     array([0., 3.])
     """
-    source = Arrays((coeffs, partition_points, None), _SCANNED_AOS if AoS else _SCANNED_SOA)
-    return evaluate(source, x, None, out, stream)
+    settings = _SCANNED_AOS if AoS else _SCANNED_SOA
+    return _evaluate_arrays(x, (coeffs, partition_points, None), settings, None, out, stream)
 
 
 def aos2soa(coeffs: Any, degree: int | None = None) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._frameworks import evaluate, route_for
+from pypace._frameworks.columns import evaluate_columns
 from pypace._io import scipy
 from pypace._io.plot import Curve, plot
 from pypace._io.pwpa import to_pwpa
@@ -102,19 +103,30 @@ class Table:
             parts += [f"error={self._error!r}", f"max_error={self._max_error:.3g}"]
         return f"Table({', '.join(parts)})"
 
-    def __call__(self, x: Any, *, out: Any = None, stream: Any = None, gate: Any = None) -> Any:
-        """Evaluates the table at each element of x. `out` and `stream` are as for `pwpa`.
+    def __call__(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        stream: Any = None,
+        gate: Any = None,
+        axis: int | None = None,
+    ) -> Any:
+        """Evaluates the table at x. `out`, `stream` and `axis` are as for `pwpa`.
 
-        `gate` has x's shape, dtype and device. The result is then `table(x) * gate`, bit for bit,
-        in one pass.
+        `gate` has the result's shape, dtype and device. The result is then `table(x) * gate`, bit
+        for bit, in one pass.
 
         >>> double = Table([[2, 0]], [0, 1])
         >>> double([1.0, 2.0], gate=[10.0, -1.0])
         array([20., -4.])
         """
+        plans = self._plans
+        if plans.value_shape or axis is not None:
+            return evaluate_columns(plans, plans.value_shape, x, axis, gate, out, stream)
         if stream is None:  # Each Python call shows in a small call's time.
-            return route_for(x, gate).run(EVALUATE, (self._plans,), (x, gate), DEFAULTS, out)
-        return evaluate(self._plans, x, gate, out, stream)
+            return route_for(x, gate).run(EVALUATE, (plans,), (x, gate), DEFAULTS, out)
+        return evaluate(plans, x, gate, out, stream)
 
     def derivative(self, n: int = 1) -> Table:
         """The table of the n-th derivative, in float32 at least. It is zero where x is clamped.
@@ -258,6 +270,11 @@ class Table:
     def partition_points(self) -> NDArray[Any]:
         """(P+1,): where the pieces begin and end."""
         return self.definition.points
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """V: the shape of the value at one x, which is () unless the table has columns."""
+        return self._plans.value_shape
 
     @property
     def pieces(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -26,6 +27,8 @@ class Route(Protocol):
     ) -> Any: ...
 
     def transpose(self, coeffs: Any, degree: int | None, from_aos: bool) -> Any: ...
+
+    def cast(self, array: Any, dtype: str) -> Any: ...
 
 
 # The framework's module, its array type there, and our module for it.
@@ -68,10 +71,14 @@ def route_for(x: Any, *others: Any) -> Route:
     return _route_of(x.__class__)
 
 
-def evaluate(source: Source, x: Any, gate: Any, out: Any, stream: Any) -> Any:
-    """Evaluates on x's current stream, which `stream` becomes meanwhile if it is given."""
-    run = route_for(x, gate, *source.arrays).run
+def on_stream(stream: Any, x: Any) -> contextlib.AbstractContextManager[object]:
+    """Makes a caller's `stream=` the current one for x, unless it is None."""
     if stream is None:
-        return run(EVALUATE, (source,), (x, gate), DEFAULTS, out)
-    with library_of(x).use_stream(stream_of(stream), x):
-        return run(EVALUATE, (source,), (x, gate), DEFAULTS, out)
+        return contextlib.nullcontext()
+    return library_of(x).use_stream(stream_of(stream), x)
+
+
+def evaluate(source: Source, x: Any, gate: Any, out: Any, stream: Any) -> Any:
+    """Evaluates a scalar table."""
+    with on_stream(stream, x):
+        return route_for(x, gate, *source.arrays).run(EVALUATE, (source,), (x, gate), DEFAULTS, out)

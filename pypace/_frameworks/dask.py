@@ -14,7 +14,7 @@ from dask.base import tokenize
 from pypace._arrays.numpy import named_dtype
 from pypace._frameworks import route_for
 from pypace._ops import Operation, Options
-from pypace._ops.operation import VECTORS, require_fits
+from pypace._ops.operation import VECTORS
 from pypace._runtime.frame import host_values
 from pypace._runtime.sources import Source, with_numbers
 from pypace._spec.shapes import TABLE_ARRAYS, matrix_shape, row_axis
@@ -48,11 +48,11 @@ def _chunked_like(x: Any, array: Any, name: str) -> Any:
 def _run_block(
     operation: Operation, tables: Any, vectors: dict[str, Any], options: Options, *blocks: Any
 ) -> Any:
-    """`blocks` are the first inputs, which are like x. In the trial their rows are empty."""
-    x = blocks[0]
-    given = dict(zip(operation.inputs, blocks, strict=False))
-    given |= {name: vector[: x.shape[-1]] for name, vector in vectors.items()}
-    return route_for(x).run(operation, tables, list(map(given.get, operation.inputs)), options)
+    """`blocks` are the first inputs, which are like x."""
+    given = dict(zip(operation.inputs, blocks, strict=False)) | vectors
+    return route_for(blocks[0]).run(
+        operation, tables, list(map(given.get, operation.inputs)), options
+    )
 
 
 def pypace_block(holder: Any, *blocks: Any) -> Any:
@@ -72,21 +72,31 @@ def run(
             "out= cannot be used with a Dask array: pass the result to dask.array.store"
         )
     x = arrays[0]
-    if operation.on_rows:
+    if operation.has_axis:
         x = x.rechunk({row_axis(options.axis, x.ndim): -1})
     given = [(n, a) for n, a in zip(operation.inputs, arrays, strict=True) if a is not None][1:]
     vectors = {name: _snapshot(array, name) for name, array in given if name in VECTORS}
     chunked = [x, *(_chunked_like(x, array, name) for name, array in given if name not in VECTORS)]
-    for name, vector in vectors.items():
-        require_fits(vector, name, x)
     tables = with_numbers(tables, list(map(_snapshot, tables[0].arrays, TABLE_ARRAYS)))
     function = functools.partial(_run_block, operation, tables, vectors, options)
     # A trial on empty blocks gives the result's type, and raises most errors now.
-    meta = function(*(array._meta for array in chunked))
+    trial = [array._meta for array in chunked]
+    if operation.has_axis:
+        # An x of one dimension has no other axis to be empty along, but is then one row.
+        shape = [size if axis == options.axis % x.ndim else 0 for axis, size in enumerate(x.shape)]
+        trial = [np.zeros_like(empty, shape=shape) for empty in trial]
+    meta = function(*trial)
+    more = (
+        {"new_axis": x.ndim, "chunks": (*x.chunks, meta.shape[-1:])} if operation.has_values else {}
+    )
     # In a 0-d array, a table is sent to a worker and prepared there once, not for each block.
     name = f"pypace-table-{tokenize(function)}"
     holder = _da.from_array(np.array(function, object), chunks=(), name=name)
-    return _da.map_blocks(pypace_block, holder, *chunked, meta=meta)
+    return _da.map_blocks(pypace_block, holder, *chunked, meta=meta, **more)
+
+
+def cast(array: Any, dtype: str) -> Any:
+    return array.astype(dtype)
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:

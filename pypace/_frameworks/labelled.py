@@ -14,7 +14,7 @@ from pypace._ops.operation import VECTORS
 from pypace._runtime.sources import Source
 from pypace._spec.shapes import row_axis
 
-transpose = launch.transpose  # Its result has other axes, so it has no labels.
+transpose, cast = launch.transpose, launch.cast  # These serve tables, whose labels do not count.
 
 
 def _is(value: Any, module: str, *types: str) -> bool:
@@ -46,7 +46,7 @@ def run(
         y = on_numbers(*(_xarray_data(array, name, x) for name, array in named.items()))
         return y if out is not None else _like_xarray(x, y)
     if _is(x, "dask.dataframe", "Series", "DataFrame"):
-        if out is not None or (operation.on_rows and not row_axis(options.axis, x.ndim)):
+        if out is not None or (operation.has_axis and not row_axis(options.axis, x.ndim)):
             raise ValueError(
                 "a Dask data frame takes no out=, and no row operation along its index: call "
                 "to_dask_array(lengths=True) first"
@@ -57,6 +57,10 @@ def run(
     y = on_numbers(*(_pandas_data(array, name, x) for name, array in named.items()))
     if out is not None:
         return y
+    if operation.has_values:
+        if x.ndim > 1:
+            raise ValueError("a DataFrame has no room for vector values: pass a Series, or axis=")
+        return sys.modules["pandas"].DataFrame(y, getattr(x, "index", x), copy=False)
     if _is(x, "pandas", "Index"):
         return sys.modules["pandas"].Index(y, name=x.name)
     labels = {"name": x.name} if x.ndim == 1 else {"columns": x.columns}
@@ -95,6 +99,10 @@ def _xarray_data(value: Any, name: str, x: Any) -> Any:
 
 def _like_xarray(x: Any, y: Any) -> Any:
     """The attributes and the encoding describe x's values, such as by a unit, so they go."""
+    if y.ndim > x.ndim:  # Vector values get a last dimension.
+        if hasattr(x, "coords"):
+            return type(x)(y, x.coords, (*x.dims, "value"), x.name)
+        return type(x)((*x.dims, "value"), y)
     result = x.copy(deep=False, data=y)
     result.attrs, result.encoding = {}, {}
     return result

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 FORMAT = "pypace table"
+_MOST_VALUE_AXES = 30
 MAX_FILE_BYTES = 512 << 20  # the largest table takes up to 480 MiB
 
 # Every version has these. A later mode is left out where it has its default.
@@ -41,17 +42,18 @@ def spell(contents: Contents) -> dict[str, Any]:
     definition, description = contents.definition, contents.definition.description
     return {
         "format": FORMAT,
-        "version": definition.modes.version,
+        "version": description.version,
         "dtype": description.dtype,
         "pieces": description.pieces,
         "degree": description.degree,
+        **({"value_shape": list(definition.value_shape)} if definition.value_shape else {}),
         **definition.modes.spell(),
         "error": contents.error,
         "max_error": contents.max_error,
         "points_dtype": description.points_dtype,
         "partition_points": _spell_all(definition.points),
         "origins": None if definition.origins is None else _spell_all(definition.origins),
-        "coeffs": [_spell_all(row) for row in definition.coeffs],
+        "coeffs": [_spell_all(row.ravel()) for row in definition.coeffs],
     }
 
 
@@ -140,14 +142,18 @@ def decode(fields: Any) -> Contents:
         read_count(fields["pieces"], "pieces", 1),
         read_count(fields["degree"], "degree", 0),
     )
-    require_within_limits(pieces, degree)
+    value_shape = fields.get("value_shape", [])
+    if not isinstance(value_shape, list) or len(value_shape) > _MOST_VALUE_AXES:
+        raise ValueError(f"value_shape is {describe(value_shape)}; expected a short list")
+    value_shape = [read_count(size, "a size in value_shape", 0) for size in value_shape]
+    require_within_limits(pieces, degree, math.prod(max(size, 1) for size in value_shape))
 
     coeffs = np.array(
         [
-            _numbers(row, f"coeffs[{index}]", degree + 1)
+            _numbers(row, f"coeffs[{index}]", (degree + 1) * math.prod(value_shape))
             for index, row in enumerate(_list(fields["coeffs"], "coeffs", pieces))
         ]
-    )
+    ).reshape(pieces, degree + 1, *value_shape)
     points = np.array(_numbers(fields["partition_points"], "partition_points", pieces + 1))
     origins = fields["origins"]
     if origins is not None:

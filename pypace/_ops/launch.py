@@ -13,7 +13,6 @@ from pypace._runtime.cache import CachedCall, call_key, remember
 from pypace._runtime.frame import Frame
 from pypace._runtime.sources import Source
 from pypace._spec.dtypes import CODES
-from pypace._spec.modes import role_code
 from pypace._spec.shapes import matrix_shape
 
 SMALL_COUNT: int = lib.PACE_SMALL_COUNT
@@ -27,7 +26,7 @@ def run(
     options: Options,
     out: Any = None,
 ) -> Any:
-    """The operation's result, or a tuple of them. The coefficients' gradient is (P, D+1)."""
+    """The operation's result, or a tuple of them. The coefficients' gradient is in AoS order."""
     x, source = arrays[0], tables[0]
     library, contiguous_key = library_of(x), None
     if operation is EVALUATE and options is DEFAULTS and arrays[1] is out is None:
@@ -48,22 +47,27 @@ def run(
             result = run(operation, tables, (array, None), options)  # An array's call is cached.
             return result if result.shape else result[()]
 
-    key = call_key(library, tables, (*arrays, out), operation, options)
+    key = call_key(library, tables, arrays, out, operation, options)
     call = source.calls.get(key)
     if call and (out is None or library.is_writable(out)):
-        results = call.replay(arrays, out)
+        result = call.replay(arrays, out)
     else:
         frame = Frame(x)
         call, results = _first_call(frame, operation, tables, arrays, options, out)
-        if frame.array is not x and out is None and library.name == "numpy":
-            return results[0] if frame.view.shape else results[0][()]  # A number gives a number.
+        result = results[0] if len(results) == 1 else tuple(results)
         if frame.is_repeatable():
             remember(source.calls, key, call)
-            if call.contiguous:
-                remember(source.calls, contiguous_key, call)
+            remember(source.calls, contiguous_key if call.contiguous else None, call)
+        elif (
+            library.name == "numpy"
+            and out is None
+            and frame.array is not x
+            and not results[0].shape
+        ):
+            result = results[0][()]  # A number gives a number.
     if out is not None:
         library_of(out).written(out)
-    return results[0] if len(results) == 1 else tuple(results)
+    return result
 
 
 def _first_call(
@@ -77,11 +81,13 @@ def _first_call(
     """Checks the arguments, fills libpace's structs and makes the call."""
     others = zip(operation.inputs[1:], arrays[1:], strict=True)
     views = [frame.view, *(None if a is None else frame.read(a, name) for name, a in others)]
-    operation.check(views, options)
     dtype = operation.plan_dtype(frame.view.dtype, tables)
     structs = [source.bind(frame, dtype) for source in tables]
     table = structs[0]
-    table.derivative, table.role = options.order, role_code(options.role)
+    columns = tables[0].columns
+    operation.check(views, options, columns)
+    for name, value in operation.table_members(options).items():
+        setattr(table, name, value)
     frame.context.flags |= options.deterministic * lib.PACE_DETERMINISTIC
     arguments = [*structs, *map(frame.struct, views)]
     arguments += [getattr(options, name) for name in operation.scalars]
@@ -93,8 +99,12 @@ def _first_call(
         if like == "x":
             model, (result, view) = 0, frame.result(out)
         elif like == "coeffs":
-            model = (table.pieces, table.degree + 1), tables[0].dtype
+            sizes = table.pieces, table.degree + 1, columns
+            model = sizes[: 2 if columns is None else 3], tables[0].dtype
             result, view = frame.new_array(*model)
+        elif like == "values":
+            model = (*frame.view.shape, columns), frame.view.dtype
+            result, view = frame.new_array(*model) if out is None else frame.result(out)
         elif like is not None and views[index := operation.inputs.index(like)]:
             model, result = index, frame.library.new_result(arrays[index])
             view = frame.write(result, "the result")
@@ -103,7 +113,7 @@ def _first_call(
             results.append(result)
             models.append(model)
 
-    if frame.device != CPU and not frame.library.is_foreign:
+    if frame.device != CPU and (columns is not None or not frame.library.is_foreign):
         frame.reserve_workspace(workspace_bytes(operation, table, frame.view, frame.context))
     call = CachedCall(frame, getattr(lib, f"pace_{operation.function}"), arguments, models)
     call.launch()
@@ -119,6 +129,12 @@ def workspace_bytes(operation: Operation, table: Any, x: Any, context: Any) -> i
     count, width = math.prod(x.shape), math.prod(x.shape[-1:])
     check(lib.pace_row_workspace_bytes(table, kind, CODES[x.dtype], count, width, context, size))
     return int(size[0])
+
+
+def cast(array: Any, dtype: str) -> Any:
+    """A contiguous array of this dtype, where the array's library can make one."""
+    array = library_of(array).adopt(array, "an array")
+    return array.astype(dtype, order="C", copy=False) if hasattr(array, "astype") else array
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:

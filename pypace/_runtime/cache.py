@@ -24,24 +24,27 @@ _MOST_ENTRIES = 512
 
 
 def call_key(
-    library: Library, tables: Sequence[Source], arrays: Sequence[Any], *settings: Hashable
+    library: Library, tables: Sequence[Source], arrays: Sequence[Any], out: Any, *settings: Hashable
 ) -> Hashable | None:
     """A key that is equal for calls that differ only in their arrays' addresses, or None.
 
     A replay writes to the cached structs, so each thread has keys of its own.
     """
-    key = [table.key(library) for table in tables]
+    layout_key = library.layout_key
+    key = [() if out is None else layout_key(out)]
+    for table in tables:
+        key.append(table.key(library))
     for array in arrays:
-        key.append(() if array is None else library.layout_key(array))
+        key.append(() if array is None else layout_key(array))
     if None in key:
         return None
     return *key, settings, library.stream_key(arrays[0]), get_ident()
 
 
 def remember(calls: dict[Hashable, CachedCall], key: Hashable | None, call: CachedCall) -> None:
-    if len(calls) >= _MOST_ENTRIES:
-        calls.clear()
     if key is not None:
+        if len(calls) >= _MOST_ENTRIES:
+            calls.clear()
         calls[key] = call
 
 
@@ -71,22 +74,29 @@ class CachedCall:
         for use in self._uses:
             use.note()
 
-    def replay(self, inputs: Sequence[Any], out: Any) -> list[Any]:
-        """The results for these inputs."""
-        library, results = self._library, [out]
-        if out is None:
-            results = [
-                library.new_result(inputs[model])
-                if type(model) is int
-                else model and library.empty(model[0], model[1], inputs[0])
-                for model in self._models
-            ]
-        address, structs = library.address, iter(self._structs)
-        for array in (*inputs, *results):
+    def replay(self, inputs: Sequence[Any], out: Any) -> Any:
+        """The result, or a tuple of them, for these inputs."""
+        library, address, structs, index = self._library, self._library.address, self._structs, 0
+        for array in inputs:
             if array is not None:
-                next(structs).data = address(array)
+                structs[index].data = address(array)
+                index += 1
+        results = []
+        for model in self._models:
+            result = out
+            if result is None and model is not None:
+                is_like_input = type(model) is int
+                result = (
+                    library.new_result(inputs[model])
+                    if is_like_input
+                    else library.empty(model[0], model[1], inputs[0])
+                )
+            if result is not None:
+                structs[index].data = address(result)
+                index += 1
+            results.append(result)
         if self._workspace_bytes:
             workspace = library.workspace(self._workspace_bytes, inputs[0])
             self._context.workspace = address(workspace)
         self.launch()
-        return results
+        return result if len(results) == 1 else tuple(results)

@@ -125,6 +125,8 @@ class Frame:
             workspace = self.library.workspace(size, self.array)
             self.context.workspace = self.write(workspace, "the workspace").pointer
             self.context.workspace_bytes = size
+            if self.library.is_foreign:
+                self.uses.append(Use(workspace, self.context))
 
     def upload(self, data: NDArray[np.uint8], advice: str) -> View:
         """A copy of pageable host bytes on x's GPU. `advice` ends the error under graph capture."""

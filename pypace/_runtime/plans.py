@@ -74,7 +74,8 @@ class Plans(Source):
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.description = definition, definition.description
-        self.dtype, self.calls = definition.dtype, {}
+        self.dtype, self.columns, self.calls = definition.dtype, self.description.columns, {}
+        self.value_shape = definition.value_shape
         self.tensors = PlanTensors(self)
         self._token = object()  # Unlike an id, it is never another table's.
         self._on_host: dict[str, NDArray[np.uint8]] = {}

@@ -14,6 +14,8 @@ _serving: weakref.WeakKeyDictionary[Definition, set[str]] = weakref.WeakKeyDicti
 
 def _objection(definition: Definition, role: str) -> str | None:
     """Only the function's outline is checked, because coarse tables are what users study."""
+    if definition.value_shape:
+        return f"its values have shape {definition.value_shape}"
     if definition.modes.reduction is not None:
         return (
             None

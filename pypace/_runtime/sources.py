@@ -14,7 +14,7 @@ from pypace._binding import check, lib
 from pypace._runtime.frame import Frame
 from pypace._runtime.memory import Use
 from pypace._spec.description import Description, from_text
-from pypace._spec.dtypes import SIZES, arithmetic_dtype
+from pypace._spec.dtypes import SIZES
 from pypace._spec.shapes import TABLE_ARRAYS
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class Source(abc.ABC):
     """The cached calls whose first table this is."""
 
     dtype: str
-    """Of the coefficients. A table in the caller's arrays has it only once it is bound."""
+    columns: int | None
+    """A table in the caller's arrays has these two only once it is bound."""
 
     arrays: Sequence[Any] = ()
     """The caller's coefficients, points and origins, if each call reads them afresh."""
@@ -76,7 +77,7 @@ class Arrays(Source):
         }
         coeffs, points = views["coeffs"], views["partition_points"]
         description = from_text(self.settings).of_arrays(coeffs, points)
-        self.dtype = description.dtype
+        self.dtype, self.columns = description.dtype, description.columns
         frame.context.flags |= description.linear_scan * lib.PACE_LINEAR_SCAN
         on_host = {name: view for name, view in views.items() if view.device != frame.device}
         if "partition_points" in on_host:
@@ -101,6 +102,7 @@ def _struct(description: Description, views: dict[str, View]) -> Any:
         coeffs=coeffs.pointer,
         piece_stride=strides[soa],
         power_stride=strides[not soa],
+        column_stride=strides[-1],
         points=points.pointer,
         point_stride=points.strides[0],
         origins=_origins_pointer(views["origins"], description) if "origins" in views else 0,
@@ -108,13 +110,9 @@ def _struct(description: Description, views: dict[str, View]) -> Any:
 
 
 def _origins_pointer(origins: View, description: Description) -> int:
-    dtype = arithmetic_dtype(description.dtype)
-    contiguous = description.pieces == 1 or origins.strides == (SIZES[dtype],)
-    if (origins.shape, origins.dtype) != ((description.pieces,), dtype) or not contiguous:
-        raise ValueError(
-            f"origins is {origins.dtype} of shape {origins.shape}; expected contiguous {dtype} of "
-            f"shape ({description.pieces},)"
-        )
+    description.require_origins(origins)
+    if description.pieces > 1 and origins.strides != (SIZES[origins.dtype],):
+        raise ValueError("origins must be contiguous")
     return origins.pointer
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def _frozen(values: NDArray[Any], dtype: str, name: str) -> NDArray[Any]:
 class Definition:
     """Everything that decides a table's values.
 
-    `coeffs` is (P, D+1), highest power first, and exact in `dtype`. `points` is (P+1,), in any
+    `coeffs` is (P, D+1, *V), highest power first, and exact in `dtype`. `points` is (P+1,), in any
     float dtype. `origins` is (P,) and exact in the table's arithmetic type, or None for zeros.
     """
 
@@ -56,7 +57,9 @@ class Definition:
         points_dtype = require_supported(self.points.dtype.name, "partition_points")
         checked = {
             "modes": Modes.read(self.modes.spell()),
-            "coeffs": _frozen(self.coeffs.reshape(pieces, degree + 1), self.dtype, "coeffs"),
+            "coeffs": _frozen(
+                self.coeffs.reshape(pieces, degree + 1, *self.value_shape), self.dtype, "coeffs"
+            ),
             "points": _frozen(self.points, points_dtype, "partition_points"),
             "origins": self._checked_origins(pieces),
         }
@@ -83,9 +86,16 @@ class Definition:
         return _unpickle, (self.coeffs, self.points, self.origins, self.description.to_text())
 
     @property
+    def value_shape(self) -> tuple[int, ...]:
+        """V, which is () unless the table has columns."""
+        return tuple(self.coeffs.shape[2:])
+
+    @property
     def description(self) -> Description:
-        pieces, terms = self.coeffs.shape
-        return Description(pieces, terms - 1, self.dtype, self.modes, self.points.dtype.name)
+        pieces, terms = self.coeffs.shape[:2]
+        columns = math.prod(self.value_shape) if self.value_shape else None
+        fields = pieces, terms - 1, self.dtype, self.modes, self.points.dtype.name
+        return Description(*fields, columns=columns)
 
     def new_struct(self) -> tuple[Any, object]:
         """A `pace_table*` over host memory, and what must outlive it."""
@@ -106,10 +116,10 @@ def _unpickle(coeffs: Any, points: Any, origins: Any, text: str) -> Definition:
 def evaluate_in_dtype(definition: Definition, values: NDArray[Any]) -> NDArray[Any]:
     """The table at values that are exact in its dtype, in that dtype (bfloat16 as float32)."""
     x = to_bits(values, definition.dtype)
-    y = np.empty_like(x)
+    y = np.empty(x.shape + definition.value_shape, x.dtype)
     table, _arrays = definition.new_struct()
-    dtype = CODES[definition.dtype]
-    check(
-        lib.pace_evaluate_contiguous(table, dtype, x.size, x.ctypes.data, y.ctypes.data, ffi.NULL)
-    )
+    shape, dtype = ffi.new("int64_t[]", [x.size, table.columns]), CODES[definition.dtype]
+    x_struct = ffi.new("pace_array*", (x.ctypes.data, dtype, 1, shape))
+    y_struct = ffi.new("pace_array*", (y.ctypes.data, dtype, 1 + bool(table.column_use), shape))
+    check(lib.pace_evaluate(table, x_struct, ffi.NULL, y_struct, ffi.NULL))
     return from_bits(y, definition.dtype)

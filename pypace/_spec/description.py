@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import Any, NamedTuple
 
 from pypace._binding import VERSION, check, ffi, lib
-from pypace._spec.dtypes import CODES, require_supported
+from pypace._spec.dtypes import CODES, arithmetic_dtype, require_supported
 from pypace._spec.modes import Modes, require_readable
 from pypace._spec.shapes import pieces_and_degree
 
@@ -31,14 +32,39 @@ class Description(NamedTuple):
     """Whether pieces are found by the baseline's plain scan."""
     traced: bool = False
     """Whether a compiled graph makes the call. Bad points then give NaN, not an error."""
+    columns: int | None = None
+    """How many polynomials each piece has, or None for a scalar table."""
 
     def of_arrays(self, coeffs: Any, points: Any) -> Description:
         """With the checked sizes and dtypes of arrays that have a `shape` and a `dtype` name."""
-        require_supported(coeffs.dtype, "coeffs")
-        require_supported(points.dtype, "partition_points")
-        pieces, degree = pieces_and_degree(coeffs.shape, points.shape, not self.soa)
-        sizes = self._replace(pieces=pieces, degree=degree)
-        return sizes._replace(dtype=coeffs.dtype, points_dtype=points.dtype)
+        arrays = coeffs.shape, coeffs.dtype, points.shape, points.dtype
+        # A compiler's symbolic sizes cannot be cached.
+        complete = _with_sizes if type(coeffs.shape) is tuple else _with_sizes.__wrapped__
+        return complete(self, *arrays)
+
+    def require_origins(self, origins: Any) -> None:
+        expected = (self.pieces,), arithmetic_dtype(self.dtype)
+        if (tuple(origins.shape), origins.dtype) != expected:
+            raise ValueError(
+                f"origins is {origins.dtype} of shape {tuple(origins.shape)}; expected "
+                f"{expected[1]} of shape {expected[0]}"
+            )
+
+    @property
+    def version(self) -> int:
+        """The first version of the codec that can hold the table."""
+        return max(self.modes.version, 1 if self.columns is None else 2)
+
+    def in_c(self) -> dict[str, str | float]:
+        """The members of a `pace_table` but for its pointers: numbers, and names of constants."""
+        dtypes = {"coeffs": self.dtype, "points": self.points_dtype, "plan": self.plan_dtype}
+        members: dict[str, str | float] = {"pieces": self.pieces, "degree": self.degree}
+        members |= {f"{name}_dtype": f"PACE_{d.upper()}" for name, d in dtypes.items() if d}
+        if self.soa:
+            members["layout"] = "PACE_SOA"
+        if self.columns is not None:
+            members |= {"columns": self.columns, "column_use": "PACE_VALUES"}
+        return members | self.modes.in_c()
 
     def new_struct(self, **members: int) -> Any:
         """A `pace_table*` that fits this description, with whatever other members are given."""
@@ -50,7 +76,7 @@ class Description(NamedTuple):
         return int(size[0])
 
     def _spell(self) -> dict[str, Any]:
-        fields = {"version": self.modes.version, "plan": self.plan_dtype and VERSION}
+        fields = {"version": self.version, "plan": self.plan_dtype and VERSION}
         fields |= self._asdict()
         del fields["modes"]
         return fields | self.modes.spell()
@@ -92,18 +118,24 @@ def from_text(text: str) -> Description:
     if unknown := set(fields) - {*Description._fields, *Modes._fields}:
         raise ValueError(f"a table's description has the unknown field {min(unknown)!r:.40}")
     own = {name: fields[name] for name in Description._fields if name in fields}
-    own |= {name: int(own[name]) for name in ("pieces", "degree") if name in own}
+    own |= {name: int(own[name]) for name in ("pieces", "degree", "columns") if name in own}
     return Description(**own, modes=Modes.read(fields))
 
 
+@functools.lru_cache(maxsize=1024)
 def _members(description: Description) -> dict[str, Any]:
-    modes = description.modes.in_c().items()
-    return {
-        "pieces": description.pieces,
-        "degree": description.degree,
-        "layout": lib.PACE_SOA if description.soa else lib.PACE_AOS,
-        "coeffs_dtype": CODES[description.dtype],
-        "points_dtype": CODES[description.points_dtype],
-        "plan_dtype": CODES[description.plan_dtype or "float32"],
-        **{name: getattr(lib, v) if isinstance(v, str) else v for name, v in modes},
-    }
+    spelled = description.in_c().items()
+    return {name: getattr(lib, v) if isinstance(v, str) else v for name, v in spelled}
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_sizes(description: Description, *arrays: Any) -> Description:
+    shape, dtype, points_shape, points_dtype = arrays
+    pieces, degree = pieces_and_degree(shape, points_shape, not description.soa)
+    return description._replace(
+        pieces=pieces,
+        degree=degree,
+        columns=math.prod(shape[2:]) if len(shape) > 2 else None,
+        dtype=require_supported(dtype, "coeffs"),
+        points_dtype=require_supported(points_dtype, "partition_points"),
+    )

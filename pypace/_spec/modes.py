@@ -11,7 +11,6 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pypace._binding import lib
 from pypace._spec.arguments import describe, require_choice
 from pypace._spec.arithmetics import ARITHMETICS, WIDE, Arithmetic
 
@@ -40,11 +39,6 @@ def read_number(value: Any, name: str) -> float:
     if isinstance(value, str) and (match := _NAN_WITH_BITS.fullmatch(value)):
         return float(struct.unpack(">d", bytes.fromhex(match[1]))[0])
     raise ValueError(f"{name} is {describe(value)}; expected a number")
-
-
-def role_code(role: str | None) -> int:
-    """The `pace_role` of this name."""
-    return int(getattr(lib, f"PACE_ROLE_{role}".upper()))
 
 
 def require_readable(version: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -16,14 +17,15 @@ MAX_DEGREE: int = lib.PACE_MAX_DEGREE
 MAX_COEFFS: int = lib.PACE_MAX_COEFFS
 
 
-def require_within_limits(pieces: int, degree: int) -> None:
+def require_within_limits(pieces: int, degree: int, columns: int = 1) -> None:
     if pieces > MAX_PIECES:
         raise ValueError(f"the table has {pieces} pieces; the limit is {MAX_PIECES} (2^20)")
     if degree > MAX_DEGREE:
         raise ValueError(f"the table has degree {degree}; the limit is {MAX_DEGREE}")
-    if pieces * (degree + 1) > MAX_COEFFS:
+    if (count := pieces * (degree + 1) * columns) > MAX_COEFFS:
+        shape = f", of shape {(pieces, degree + 1, columns)}" if columns > 1 else ""
         raise ValueError(
-            f"the table has {pieces * (degree + 1)} coefficients; the limit is {MAX_COEFFS} (2^24)"
+            f"the table has {count} coefficients{shape}; the limit is {MAX_COEFFS} (2^24)"
         )
 
 
@@ -40,16 +42,16 @@ def pieces_and_degree(
     terms = 0
     if len(shape) == 1 and shape[0] % pieces == 0:
         terms = shape[0] // pieces
-    elif len(shape) == 2 and shape[0 if aos else 1] == pieces:
+    elif len(shape) >= 2 and shape[0 if aos else 1] == pieces:
         terms = shape[1 if aos else 0]
     if terms == 0:
-        known = shape[1 if aos else 0] if len(shape) == 2 and all(shape) else "D+1"
+        known = shape[1 if aos else 0] if len(shape) >= 2 and all(shape[:2]) else "D+1"
         expected = f"({pieces}, {known})" if aos else f"({known}, {pieces})"
         raise ValueError(
             f"coeffs has shape {shape}; with {pieces + 1} partition points and AoS={aos}, expected "
             f"{expected}, or flat with a length that is a positive multiple of {pieces}"
         )
-    require_within_limits(pieces, terms - 1)
+    require_within_limits(pieces, terms - 1, math.prod(shape[2:]))
     return pieces, terms - 1
 
 

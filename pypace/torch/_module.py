@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from pypace._arrays.torch import dtype_name
+from pypace._frameworks.columns import evaluate_columns, flat_columns
 from pypace._frameworks.torch import elementwise
 from pypace._frameworks.torch._private import have_memory, is_watched, unwatched, unwrapped
 from pypace._frameworks.torch.route import run
@@ -37,9 +38,9 @@ def _least_dtype(description: Description) -> Any:
     return getattr(torch, description.modes.arithmetic.step_dtype(description.dtype))
 
 
-def _fx_call(module: PwPA, x: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
+def _fx_call(module: PwPA, *arguments: Any) -> torch.Tensor:
     """A node of an FX graph, which has the module's hooks and overrides as nodes of their own."""
-    return PwPA.forward(module, x, gate)
+    return PwPA.forward(module, *arguments)
 
 
 def _unversioned(tensor: Any) -> Any:
@@ -57,7 +58,7 @@ class PwPA(torch.nn.Module):
 
     Args:
         table: A `pypace.Table`.
-        trainable: Whether `coeffs`, the (P, D+1) coefficients as a flat tensor, is a parameter
+        trainable: Whether `coeffs`, the coefficients as one flat tensor, is a parameter
             rather than a buffer.
 
     >>> relu = PwPA(Table([[0, 0], [1, 0]], [-9, 0, 9]))
@@ -70,6 +71,8 @@ class PwPA(torch.nn.Module):
     origins: torch.Tensor
     modes: torch.Tensor
     _initial: Definition | None = None
+    _terms: int = -1
+    _value_shape: tuple[int, ...] = ()
     _points_dtype = torch.float64
     """The narrower of float32 and float64 that holds the points exactly."""
 
@@ -81,6 +84,7 @@ class PwPA(torch.nn.Module):
             )
         self.trainable = bool(trainable)
         self._initial, self._frozen = table.definition, FrozenPlans()
+        self._terms, self._value_shape = table.degree + 1, table.value_shape
         self._adopt(table.definition.description, table.partition_points)
         for name, tensor in _state.tensors_of(table.definition, self._storage_dtype).items():
             if trainable and name == "coeffs":
@@ -113,28 +117,41 @@ class PwPA(torch.nn.Module):
     def _is_checked(self, modes: Any) -> bool:
         return getattr(modes, "pace_settings", None) == self._settings
 
-    def forward(self, x: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
-        """The table at each element of x, times `gate` if that is given."""
+    def forward(
+        self, x: torch.Tensor, gate: torch.Tensor | None = None, axis: int | None = None
+    ) -> torch.Tensor:
+        """The table at each element of x. `gate` and `axis` are as for a `Table`."""
         if isinstance(x, Proxy) or isinstance(gate, Proxy):
-            return self._trace(x, gate, x if isinstance(x, Proxy) else gate)
+            return self._trace(x, gate, axis, x if isinstance(x, Proxy) else gate)
         numbers = coeffs, points, origins = self.coeffs, self.partition_points, self.origins
         if isinstance(coeffs, Proxy):
-            return self._trace(x, gate, coeffs)
+            return self._trace(x, gate, axis, coeffs)
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
         if not (is_dynamo_compiling() or self._is_checked(self.modes)):
             self._refuse_other_modes(self.modes)
         # FSDP, DDP and functional_call replace tensors without `_apply` or `load_state_dict`.
-        watched = is_watched()
+        watched, has_columns = is_watched(), bool(self._value_shape) or axis is not None
         if not self._is_in_storage_dtypes(coeffs, points, origins):
             self._refuse_rounded(*numbers)
             origins = origins.to(coeffs.dtype)
-        elif not watched and (plans := self._frozen.find(x, numbers, self._settings)):
+        elif not (watched or has_columns) and (
+            plans := self._frozen.find(x, numbers, self._settings)
+        ):
             return run(EVALUATE, (plans,), (x, gate), DEFAULTS)  # type: ignore[no-any-return]
         operands = self._operands(coeffs, points, origins, x.dtype == torch.float64)
         if not watched and torch.distributed.is_available() and torch.distributed.is_initialized():
             operands = tuple(map(_unversioned, operands))
+        if has_columns:
+            source = Arrays(
+                (flat_columns(self._shaped(operands[0]))[0], *operands[1:]), self._settings
+            )
+            return evaluate_columns(source, self._value_shape, x, axis, gate, None, None)  # type: ignore[no-any-return]
         return run(EVALUATE, (Arrays(operands, self._settings),), (x, gate), DEFAULTS)  # type: ignore[no-any-return]
+
+    def _shaped(self, coeffs: torch.Tensor) -> torch.Tensor:
+        """The flat coefficients as (P, D+1, *V)."""
+        return coeffs.reshape(len(self.origins), self._terms, *self._value_shape)
 
     def _is_in_storage_dtypes(self, coeffs: Any, points: Any, origins: Any) -> bool:
         wide = self._storage_dtype, torch.float64
@@ -148,12 +165,16 @@ class PwPA(torch.nn.Module):
             points = _state.with_infinities(points)
         return coeffs, points, origins
 
-    def _trace(self, x: Any, gate: Any, proxy: Any) -> Any:
+    def _trace(self, x: Any, gate: Any, axis: Any, proxy: Any) -> Any:
         """Under `torch.fx.symbolic_trace`. The module stays whole, unless it is the root."""
         if proxy.tracer.root is self:
+            if self._value_shape:
+                raise TypeError(
+                    "torch.fx cannot trace into a PwPA with columns: wrap it in a module"
+                )
             operands = self._operands(self.coeffs, self.partition_points, self.origins, True)
             return elementwise.evaluate.overload(x, gate, *operands, self._settings, 0)
-        return proxy.tracer.create_proxy("call_function", _fx_call, (self, x, gate), {})
+        return proxy.tracer.create_proxy("call_function", _fx_call, (self, x, gate, axis), {})
 
     def _refuse_rounded(self, *numbers: torch.Tensor) -> None:
         needs = self._least_dtype, self._points_dtype, self._least_dtype
@@ -191,6 +212,7 @@ class PwPA(torch.nn.Module):
         description = self._description
         if not (self._is_hardware or is_exact_in(_state.to_numpy(numbers[0]), self._dtype)):
             description = description._replace(dtype=arithmetic_dtype(dtype_name(numbers[0].dtype)))
+        numbers[0] = self._shaped(whole(numbers[0]))
         return Table.from_definition(_state.definition_of(numbers, description))
 
     @torch.no_grad()
@@ -206,9 +228,8 @@ class PwPA(torch.nn.Module):
             self._mark_as_checked(self.modes)
 
     def extra_repr(self) -> str:
-        pieces = len(self.origins)
-        degree = self.coeffs.numel() // pieces - 1
-        return f"pieces={pieces}, degree={degree}, trainable={self.trainable}"
+        pieces, terms = self._shaped(torch.empty(self.coeffs.shape, device="meta")).shape[:2]
+        return f"pieces={pieces}, degree={terms - 1}, trainable={self.trainable}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         modes = state.pop("_modes", None)  # Only version 0.2.0 pickled them.
@@ -242,7 +263,7 @@ class PwPA(torch.nn.Module):
     def _plan_now(self) -> None:
         """Reads new tensors at once, so that the next call need not wait for a GPU to do it."""
         self._frozen, numbers = FrozenPlans(), [getattr(self, name) for name in TABLE_ARRAYS]
-        if self._is_in_storage_dtypes(*numbers) and not is_watched():
+        if self._is_in_storage_dtypes(*numbers) and not (self._value_shape or is_watched()):
             with contextlib.suppress(ValueError):  # `to_empty` leaves arbitrary numbers.
                 self._frozen.find(self.origins, numbers, self._settings)
 

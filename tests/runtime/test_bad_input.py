@@ -84,7 +84,7 @@ def test_one_bad_point_among_many_on_the_gpu(gpu_library, rng, dtype, pieces, co
 
 
 @each_function
-@pytest.mark.parametrize("shape", [(2, 3), (4, 2), (3, 2, 1), (3, 0), (0,), (7,), ()], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3), (4, 2), (2, 2, 1), (3, 0), (0,), (7,), ()], ids=str)
 def test_coefficients_of_the_wrong_shape(library, function, shape):
     found = str(shape).replace("(", r"\(").replace(")", r"\)")
     with refusal(library, ValueError, found) as (x, out):

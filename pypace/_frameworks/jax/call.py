@@ -14,7 +14,7 @@ Operands = dict[str, Any]
 A result or a tangent goes by the name of the operand that it is like.
 """
 
-NUMBERS = ("coeffs", "points")
+NUMBERS = ("coeffs", "points", "origins")
 """Those from the host are plain bytes, because JAX would narrow float64 in silence."""
 
 
@@ -28,10 +28,12 @@ class Call(NamedTuple):
     """The names of the primitive's operands, in order. x is the first."""
     batch: int = 0
     """How many leading dimensions `vmap` has added to every array but the plans."""
+    shares_points: bool = True
+    """Whether all members of that batch have the same points and origins."""
 
     @property
     def results(self) -> tuple[str, ...]:
-        return tuple(like for like in self.operation.results if like in self.operands)
+        return tuple(like for like in self.operation.results if like in (*self.operands, "values"))
 
     @property
     def sums(self) -> tuple[str, ...]:
@@ -45,7 +47,14 @@ class Call(NamedTuple):
         return self._replace(options=self.options._replace(order=self.options.order + 1))
 
     def is_like_x(self, name: str) -> bool:
-        return name in self.operation.inputs and name not in VECTORS
+        """Whether the array of this name has x's dimensions, perhaps followed by the columns."""
+        return name in (*self.operation.inputs, "values") and name not in VECTORS
+
+    def shape_of(self, like: str, operands: Any) -> tuple[int, ...]:
+        """The shape of a result."""
+        if like == "values":
+            return (*operands[0].shape, self.tables[0].columns or 0)
+        return tuple(self.named(operands)[like].shape)
 
     def shared_dims(self, name: str, x_ndim: int) -> int:
         """How many of x's leading dimensions the array of this name has too."""

@@ -15,17 +15,21 @@ from jax.interpreters import ad
 from pypace._frameworks.jax.call import Call, Operands
 from pypace._frameworks.jax.kernel import KERNELS, bind
 from pypace._frameworks.jax.tangent import define_backward, fused_tangent, is_zero, nonzero
-from pypace._ops import DIFFERENTIATE, EVALUATE, EVALUATE_BACKWARD, SUM_TERMS
+from pypace._ops import BACKWARD, CHANNELS, EVALUATE, SCALAR, Family
+
+
+def _family(call: Call) -> Family:
+    return CHANNELS if call.operation in CHANNELS else SCALAR
 
 
 def evaluate(call: Call, operands: Operands) -> Any:
     """The derivative of the call's order at x, times the gate if there is one."""
-    return bind(call._replace(operation=EVALUATE), operands)["x"]
+    return bind(call._replace(operation=_family(call).evaluate), operands)["x"]
 
 
 def _sums(call: Call, operands: Operands) -> Any:
     """The gradient of the sum of `evaluate` for the coefficients, whose values play no part."""
-    return bind(call._replace(operation=SUM_TERMS), operands)["coeffs"]
+    return bind(call._replace(operation=_family(call).sum_terms), operands)["coeffs"]
 
 
 def _gated(operands: Operands, factor: Any) -> Operands:
@@ -39,7 +43,7 @@ def _total(terms: list[Any], like: Any) -> Any:
     return functools.reduce(jax.lax.add, terms)
 
 
-def _tangent(call: Call, operands: Operands, tangents: Operands) -> Any:
+def tangent_of(call: Call, operands: Operands, tangents: Operands) -> Any:
     linear = [name for name in ("gate", "coeffs") if name in tangents]
     terms = [evaluate(call, operands | {name: tangents[name]}) for name in linear]
     if "x" in tangents:
@@ -51,10 +55,13 @@ def _evaluate_jvp(primals: Any, given: Any, *, call: Call) -> Any:
     operands, tangents = call.named(primals), nonzero(call, given)
     value = evaluate(call, operands)
     if tangents.keys() == {"x", "coeffs"} and "gate" not in operands:
-        return [value], [fused_tangent(call, primals, tangents, _tangent, DIFFERENTIATE)]
-    if tangents.keys() == {"x", "gate"} and "table" in operands and call.options.is_activation:
-        return [value], [fused_tangent(call, primals, tangents, _tangent, EVALUATE_BACKWARD)]
-    return [value], [_tangent(call, operands, tangents)]
+        return [value], [
+            fused_tangent(call, primals, tangents, tangent_of, _family(call).differentiate)
+        ]
+    is_planned_scalar = "table" in operands and call.operation is EVALUATE
+    if tangents.keys() == {"x", "gate"} and is_planned_scalar and call.options.is_activation:
+        return [value], [fused_tangent(call, primals, tangents, tangent_of, BACKWARD[EVALUATE])]
+    return [value], [tangent_of(call, operands, tangents)]
 
 
 def _evaluate_transpose(cotangents: Any, *given: Any, call: Call) -> list[Any]:
@@ -79,7 +86,7 @@ def _gradient_jvp(primals: Any, given: Any, *, call: Call) -> Any:
         terms.append(_sums(call, operands | {"gate": tangents["gate"]}))
     if "x" in tangents:
         terms.append(_sums(call.next_derivative(), _gated(operands, tangents["x"])))
-    of_x = [_tangent(call.next_derivative(), operands, tangents)] if "x" in results else []
+    of_x = [tangent_of(call.next_derivative(), operands, tangents)] if "x" in results else []
     return list(results.values()), [*of_x, _total(terms, results["coeffs"])]
 
 
@@ -88,13 +95,14 @@ def _gradient_transpose(cotangents: Any, *given: Any, call: Call) -> list[Any]:
     if any(map(ad.is_undefined_primal, operands.values())):
         raise ValueError("a table's gradient can be transposed only with respect to its cotangent")
     pairs = zip(call.results, cotangents, strict=True)
-    result = _tangent(call, operands, {name: t for name, t in pairs if not is_zero(t)})
+    result = tangent_of(call, operands, {name: t for name, t in pairs if not is_zero(t)})
     return [result if name == "gate" else None for name in call.operands]
 
 
-ad.primitive_jvps[KERNELS[EVALUATE]] = _evaluate_jvp
-ad.primitive_transposes[KERNELS[EVALUATE]] = _evaluate_transpose
-for _gradient in (KERNELS[SUM_TERMS], KERNELS[DIFFERENTIATE]):
-    ad.primitive_jvps[_gradient] = _gradient_jvp
-    ad.primitive_transposes[_gradient] = _gradient_transpose
-define_backward(EVALUATE_BACKWARD, EVALUATE, _tangent)
+for _operation in (*SCALAR, *CHANNELS):
+    _is_gradient, _primitive = _operation.function == "gradient", KERNELS[_operation]
+    ad.primitive_jvps[_primitive] = _gradient_jvp if _is_gradient else _evaluate_jvp
+    ad.primitive_transposes[_primitive] = (
+        _gradient_transpose if _is_gradient else _evaluate_transpose
+    )
+define_backward(BACKWARD[EVALUATE], EVALUATE, tangent_of)

@@ -16,12 +16,11 @@ from pypace._frameworks.jax.call import NUMBERS, Call
 from pypace._ops.launch import workspace_bytes
 from pypace._ops.operation import ArrayType
 from pypace._spec.dtypes import arithmetic_dtype
-from pypace._spec.modes import role_code
 
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 """JAX's names for them when it lowers, and when it registers."""
 
-_WORKSPACE_SLOT = 11
+_WORKSPACE_SLOT = 12
 _ANY_COUNT = 2**40
 """The workspace for so many elements serves any number."""
 
@@ -60,7 +59,7 @@ def _slots(call: Call) -> list[int]:
     operation = call.operation
     numbered = enumerate(operation.inputs), enumerate(operation.tables, 4), enumerate(NUMBERS, 6)
     slots = {name: slot for names in numbered for slot, name in names}
-    results = [8 + operation.results.index(like) for like in call.results]
+    results = [9 + operation.results.index(like) for like in call.results]
     return [slots[name] for name in call.operands] + results
 
 
@@ -68,16 +67,16 @@ def launch(call: Call, platform: str, *operands: Any) -> list[Any]:
     """The call's results. Sums are left in the arithmetic dtype, for adding across devices."""
     x, options, types = operands[0], call.options, []
     for like in call.results:
-        model = call.named(operands)[like]
+        model = call.named(operands).get(like, x)
         dtype = arithmetic_dtype(model.dtype.name) if like in call.sums else model.dtype
-        types.append(jax.ShapeDtypeStruct(model.shape, dtype))
-    if x.size == 0:
+        types.append(jax.ShapeDtypeStruct(call.shape_of(like, operands), dtype))
+    if x.size == 0 or call.tables[0].columns == 0:
         with jax.enable_x64():
             return [jnp.zeros(result.shape, result.dtype) for result in types]
 
     flags = call.tables[0].linear_scan * lib.PACE_LINEAR_SCAN
     contexts = [new_context(each, 0, flags) for each in (_gpus() if platform == "cuda" else [CPU])]
-    members = {"derivative": options.order, "role": role_code(options.role)}
+    members = call.operation.table_members(options)
     structs = [table.new_struct(**members) for table in call.tables]
     slots = _slots(call)
     if platform == "cuda" and (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from pypace._frameworks.jax import ffi
 from pypace._frameworks.jax._private import lower_with_devices
 from pypace._frameworks.jax.call import NUMBERS, Call, Operands
 from pypace._frameworks.jax.sharding import on_shards
-from pypace._ops import OPERATIONS, Operation
+from pypace._ops import CHANNELS, OPERATIONS, SCALAR, Operation
+from pypace._ops.operation import batch_becomes_columns
 
 
 def new_primitive(name: str) -> Any:
@@ -48,8 +50,15 @@ def cast(array: Any, dtype: Any) -> Any:
         return array.astype(dtype)
 
 
-def _result_types(*types: Any, call: Call) -> list[Any]:
-    return [call.named(types)[like].update(weak_type=False) for like in call.results]
+def result_types(*types: Any, call: Call, **_: Any) -> list[Any]:
+    """Any types beyond those of the call's operands are ignored."""
+    x, named = types[0], call.named(types[: len(call.operands)])
+    if "values" in call.results:
+        sharding = x.sharding.update(
+            spec=x.sharding.spec.update(partitions=(*x.sharding.spec, None))
+        )
+        named["values"] = x.update(shape=(*x.shape, call.tables[0].columns), sharding=sharding)
+    return [named[like].update(weak_type=False) for like in call.results]
 
 
 def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
@@ -75,9 +84,43 @@ def _marked_plan(rows: Any, mark: bytes) -> Any:
     return jnp.max(jnp.where(ours[:, None], rows, 0), 0, initial=0)
 
 
+def _launch(call: Call, platform: str, *operands: Any) -> list[Any]:
+    """The results on one device. A batch of scalar tables becomes one table with columns."""
+    arrays, table, batch = call.named(operands), call.tables[0], call.batch
+    x, coeffs = arrays["x"], arrays.get("coeffs")
+    if not (
+        batch
+        and call.shares_points
+        and call.operation in SCALAR
+        and coeffs is not None
+        and coeffs.dtype != np.uint8
+        and not any(map(jax.export.is_symbolic_dim, x.shape))
+        and batch_becomes_columns(table, coeffs.size, x.shape[batch:], platform == "cuda")
+    ):
+        return ffi.launch(call, platform, *operands)
+    columns = math.prod(x.shape[:batch])
+    sizes = (table.pieces, table.degree + 1)[:: -1 if table.soa else 1]
+    flat = [
+        jnp.moveaxis(array.reshape(columns, *sizes), 0, -1)
+        if name == "coeffs"
+        else array.reshape(columns, *array.shape[batch:])[0 if name in NUMBERS else ...]
+        for name, array in arrays.items()
+    ]
+    along = call._replace(
+        operation=CHANNELS[SCALAR.index(call.operation)],
+        tables=(table._replace(columns=columns),),
+        options=call.options._replace(axis=0),
+        batch=0,
+    )
+    return [
+        (jnp.moveaxis(result, -1, 0) if like == "coeffs" else result).reshape(arrays[like].shape)
+        for like, result in zip(call.results, ffi.launch(along, platform, *flat), strict=True)
+    ]
+
+
 def _lower(platform: str, *operands: Any, call: Call) -> list[Any]:
-    results = on_shards(call, functools.partial(ffi.launch, call, platform), *operands)
-    types = _result_types(*map(jax.typeof, operands), call=call)
+    results = on_shards(call, functools.partial(_launch, call, platform), *operands)
+    types = result_types(*map(jax.typeof, operands), call=call)
     return [cast(result, type_.dtype) for result, type_ in zip(results, types, strict=True)]
 
 
@@ -93,10 +136,12 @@ def _batch(axis: Any, operands: Any, mapped: Any, *, call: Call) -> Any:
 
     if call.sums or not all(map(call.is_like_x, given)):
         moved, place = [name for name in arrays if name not in plans], 0
-        call = call._replace(batch=call.batch + 1)
+        shares_points = call.shares_points and not given.keys() & NUMBERS[1:]
+        call = call._replace(batch=call.batch + 1, shares_points=shares_points)
     else:
         moved, place = list(filter(call.is_like_x, arrays)), call.batch
-        if not call.operation.on_rows:  # Any place after the batch will do, and this needs no copy.
+        if not (call.operation.has_axis or call.operation.has_values):
+            # Any place after the batch will do, and this one needs no copy.
             place = max(place, next(iter(given.values())))
     for name in moved:
         if name in given:
@@ -110,7 +155,7 @@ def _batch(axis: Any, operands: Any, mapped: Any, *, call: Call) -> Any:
 def _new_kernel(operation: Operation) -> Any:
     ffi.register(operation.function)
     primitive = new_primitive(operation.name)
-    primitive.def_abstract_eval(_result_types)
+    primitive.def_abstract_eval(result_types)
     batching.fancy_primitive_batchers[primitive] = _batch
     for platform in ffi.PLATFORMS:
         lowering = mlir.lower_fun(functools.partial(_lower, platform))
@@ -118,4 +163,4 @@ def _new_kernel(operation: Operation) -> Any:
     return primitive
 
 
-KERNELS = {operation: _new_kernel(operation) for operation in OPERATIONS}
+KERNELS = {operation: _new_kernel(operation) for operation in OPERATIONS.values()}

@@ -113,4 +113,8 @@ def raw_table(x: Any, source: Source) -> tuple[Description, Operands]:
         readable = np.ascontiguousarray(points)
         address = readable.ctypes.data  # The coefficients are not read.
         check(lib.pace_check_table(description.new_struct(points=address, coeffs=address)))
-    return description, {"coeffs": coeffs, "points": points}
+    numbers = {"coeffs": coeffs, "points": points}
+    if source.arrays[2] is not None:
+        numbers["origins"], origins_type = _table_array(x, source.arrays[2], "origins")
+        description.require_origins(origins_type)
+    return description, numbers

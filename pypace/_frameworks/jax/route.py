@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from pypace._arrays.numpy import dtype_name
-from pypace._frameworks.jax import elementwise, rows  # noqa: F401  They register the derivatives.
+from pypace._frameworks.jax import elementwise, kernel, rows, values  # noqa: F401  They register the derivatives.
 from pypace._frameworks.jax.call import Call, Operands
 from pypace._frameworks.jax.kernel import bind
 from pypace._frameworks.jax.operands import as_array, plan_beside, raw_table
@@ -24,7 +24,9 @@ from pypace._spec.shapes import matrix_shape, row_axis
 
 
 def _run(call: Call, operands: Operands) -> Any:
-    return with_aligned_types(functools.partial(bind, call), operands)["x"]
+    return with_aligned_types(functools.partial(bind, call), operands)[
+        str(call.operation.results[0])
+    ]
 
 
 # The cache is keyed by sizes, modes and marks, so it holds no table.
@@ -40,27 +42,38 @@ def run(
 ) -> Any:
     if out is not None:
         raise ValueError("out= cannot be used with JAX, whose arrays are immutable: use the result")
-    given = zip(operation.inputs, arrays, strict=True)
-    inputs = {name: as_array(array, name) for name, array in given if array is not None}
-    types = {name: ArrayType(a.shape, dtype_name(a.dtype)) for name, a in inputs.items()}
-    operation.check(list(map(types.get, operation.inputs)), options)
-    x = inputs["x"]
-    if operation.on_rows:  # A negative axis stays right under `vmap`.
+    x, source = as_array(arrays[0], "x"), tables[0]
+    operands = {"x": x}
+    for name, array in zip(operation.inputs[1:], arrays[1:], strict=True):
+        if array is not None:
+            operands[name] = as_array(array, name)
+    description, numbers = raw_table(x, source) if source.arrays else (None, {})
+    if len(operands) > 1 or operation.has_axis:
+        types = {name: ArrayType(a.shape, dtype_name(a.dtype)) for name, a in operands.items()}
+        operation.check(
+            list(map(types.get, operation.inputs)), options, (description or source).columns
+        )
+    if operation.has_axis:  # A negative axis stays right under `vmap`.
         options = options._replace(axis=row_axis(options.axis, x.ndim) - x.ndim)
-    if tables[0].arrays:
-        description, numbers = raw_table(x, tables[0])
-        return _compiled(Call(operation, (description,), options), inputs | numbers)
+    if description:
+        return _compiled(Call(operation, (description,), options), operands | numbers)
 
-    dtype = operation.plan_dtype(types["x"].dtype, tables)
-    planned = [plan_beside(x, plans, dtype, options.role or operation.on_rows) for plans in tables]
-    descriptions, marks, plans = zip(*planned, strict=True)
-    call = Call(operation, descriptions, options, marks)
+    dtype = operation.plan_dtype(dtype_name(x.dtype), tables)
+    descriptions: tuple[Any, ...] = ()
+    marks: tuple[bytes, ...] = ()
+    for name, plans in zip(operation.tables, tables, strict=True):
+        own, mark, numbers[name] = plan_beside(x, plans, dtype, options.role or operation.on_rows)
+        descriptions, marks = (*descriptions, own), (*marks, mark)
     # An eager transformation would compile for each mark. Explicit mesh axes do need the jit.
     is_direct = marks[0] and not any(
-        jax.typeof(array).sharding.mesh.explicit_axes for array in inputs.values()
+        jax.typeof(array).sharding.mesh.explicit_axes for array in operands.values()
     )
-    operands = inputs | dict(zip(operation.tables, plans, strict=True))
-    return (_run if is_direct else _compiled)(call, operands)
+    call = Call(operation, descriptions, options, marks)
+    return (_run if is_direct else _compiled)(call, operands | numbers)
+
+
+def cast(array: Any, dtype: str) -> Any:
+    return kernel.cast(array, dtype)
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:

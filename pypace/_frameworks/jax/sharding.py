@@ -64,10 +64,10 @@ class _Tiling(NamedTuple):
     """Indices into `devices`, along x's axes and then one of replicas."""
 
     @classmethod
-    def of(cls, array: Any) -> _Tiling:
+    def of(cls, array: Any, ndim: int) -> _Tiling:
+        """The tiling of an array's first `ndim` axes."""
         sharding = array.sharding or jax.sharding.SingleDeviceSharding(jax.devices()[0])
-        ndim = len(array.shape)
-        devices, hlo = devices_and_tiles(sharding, ndim)
+        devices, hlo = devices_and_tiles(sharding, len(array.shape))
         if not hlo.is_tiled():
             return cls(devices, np.arange(len(devices)).reshape(*[1] * ndim, -1))
         counts = hlo.tile_assignment_dimensions()[:ndim]
@@ -111,8 +111,9 @@ class _Tiling(NamedTuple):
 def _choose_tiling(call: Call, arrays: Sequence[Any]) -> _Tiling:
     """The finest among the operands and results that are shaped like x, with whole rows."""
     named = zip(call.operands + call.results, arrays, strict=False)
-    tilings = [_Tiling.of(array) for name, array in named if call.is_like_x(name)]
-    if call.operation.on_rows:
+    ndim = len(arrays[0].shape)
+    tilings = [_Tiling.of(array, ndim) for name, array in named if call.is_like_x(name)]
+    if call.operation.has_axis:
         tilings = [each.whole_along([len(each.counts) + call.options.axis]) for each in tilings]
     finest = max(tilings, key=lambda tiling: math.prod(tiling.counts))
     if call.sums and finest.grid.size < len(finest.devices):
@@ -161,11 +162,12 @@ def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: A
 def _rule(call: Call, operands: Sequence[Any]) -> SdyShardingRule:
     """Which dimensions go together, for Shardy to carry shardings through the call."""
     x_ndim, arrays = operands[0].ndim, call.named(operands)
-    whole = [f"x{x_ndim + call.options.axis}"] if call.operation.on_rows else []
+    whole = [f"x{x_ndim + call.options.axis}"] if call.operation.has_axis else []
 
     def mapping(name: str) -> ArrayMapping:
         shared = call.shared_dims(name, x_ndim)
-        own = [f"own{len(whole)}_{dim}" for dim in range(shared, arrays[name].ndim)]
+        rank = x_ndim + 1 if name == "values" else arrays[name].ndim
+        own = [f"own{len(whole)}_{dim}" for dim in range(shared, rank)]
         whole.extend(own)
         return ArrayMapping(*[f"x{dim}" for dim in range(shared)], *own)
 

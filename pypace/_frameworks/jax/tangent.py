@@ -13,7 +13,7 @@ import jax
 from jax.interpreters import ad, batching, mlir
 
 from pypace._frameworks.jax.call import Call, Operands
-from pypace._frameworks.jax.kernel import KERNELS, bind, new_primitive
+from pypace._frameworks.jax.kernel import KERNELS, bind, new_primitive, result_types
 from pypace._ops import Operation
 
 TangentRule = Callable[[Call, Operands, Operands], Any]
@@ -28,10 +28,11 @@ def is_zero(tangent: Any) -> bool:
 
 def nonzero(call: Call, tangents: Any) -> Operands:
     given = {name: t for name, t in call.named(tangents).items() if not is_zero(t)}
-    if "points" in given:
+    if given.keys() & {"points", "origins"}:
+        name = "partition_points" if "points" in given else "origins"
         raise ValueError(
-            "partition_points has no gradient, but one was asked for: differentiate with respect "
-            "to the other arguments only, or pass jax.lax.stop_gradient(partition_points)"
+            f"{name} has no gradient, but one was asked for: differentiate with respect to the "
+            f"other arguments only, or pass jax.lax.stop_gradient({name})"
         )
     return given
 
@@ -105,7 +106,7 @@ def define_backward(backward: Operation, forward: Operation, rule: TangentRule) 
     ad.primitive_transposes[KERNELS[backward]] = transpose
 
 
-_tangent.def_abstract_eval(lambda x, *_, **__: [x.update(weak_type=False)])
+_tangent.def_abstract_eval(result_types)
 mlir.register_lowering(_tangent, mlir.lower_fun(_spelled_out))
 batching.primitive_batchers[_tangent] = _batch
 ad.primitive_jvps[_tangent] = functools.partial(jvp_through, _spelled_out)

@@ -73,12 +73,12 @@ def is_watched() -> bool:
 def have_memory(values: Sequence[Any]) -> bool:
     """Whether libpace can read every tensor among `values` as it is."""
     for value in values:
-        if isinstance(value, torch.Tensor) and not (
-            type(value) in PLAIN_TYPES
-            and (value.is_cuda or value.is_cpu)
-            and _has_storage(value)
-            and not is_zero_tensor(value)
-        ):
+        if type(value) in PLAIN_TYPES:
+            if not ((value.is_cuda or value.is_cpu) and _has_storage(value)) or is_zero_tensor(
+                value
+            ):
+                return False
+        elif value is not None and isinstance(value, torch.Tensor):
             return False
     return True
 
@@ -101,9 +101,23 @@ def quick_apply(function: Any) -> Any:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def version_of(tensor: torch.Tensor) -> object:
-    """A value that changes with each write in place. In doubt it is new each time."""
-    return object() if tensor.is_inference() else getattr(tensor, "_version", object())
+_lazy_clone = _find("torch:_lazy_clone", feature="watching a tensor")
+_is_copy_on_write = _find("torch:_C._is_cow_tensor", lambda tensor: False)
+_address = _find("torch:_C._data_address", lambda tensor: object())
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Makes its memory copy-on-write. With the clone gone at once, nothing is ever copied.
+
+    A version counter would miss a write through `.data`.
+    """
+    with contextlib.suppress(RuntimeError):  # Memory that is shared cannot be watched.
+        _lazy_clone(tensor)
+
+
+def unwritten_address(tensor: torch.Tensor) -> object:
+    """Its address if it is watched and nothing may have written to it, else a new object."""
+    return _address(tensor) if _is_copy_on_write(tensor) else object()
 
 
 # ---- What an operator's autograd kernel needs.
@@ -176,6 +190,31 @@ def inductor() -> SimpleNamespace | None:
     names += "virtualized:ops", "virtualized:V"
     found = {name.split(":")[1]: _find(f"torch._inductor.{name}", missing) for name in names}
     return None if any(value is missing for value in found.values()) else SimpleNamespace(**found)
+
+
+def _register_vmap_in_2_4(operator: Any, rule: Any, lib: Any) -> None:
+    def kernel(*arguments: Any) -> Any:
+        functorch: Any = torch._C._functorch
+        level = functorch.current_level()
+        pairs = [
+            functorch._unwrap_batched(a, level) if torch.is_tensor(a) else (a, None)
+            for a in arguments
+        ]
+        values, dims = zip(*pairs, strict=True)
+        sizes = [value.shape[dim] for value, dim in pairs if dim is not None]
+        with torch._C._ExcludeDispatchKeyGuard(_key_set(_keys.FuncTorchBatched)):
+            if not sizes:
+                return operator(*arguments)
+            results, axes = rule(SimpleNamespace(batch_size=sizes[0]), dims, *values)
+        if not isinstance(results, tuple):
+            return functorch._add_batch_dim(results, axes, level)
+        found = zip(results, axes, strict=True)
+        return tuple(r if at is None else functorch._add_batch_dim(r, at, level) for r, at in found)
+
+    lib.impl(operator, kernel, "FuncTorchBatched")
+
+
+register_vmap = getattr(torch.library, "register_vmap", _register_vmap_in_2_4)
 
 
 def dtensor_api() -> Any:

@@ -64,7 +64,8 @@ def recorder(operator: Operator, base: type) -> Callable[..., Any]:
     def forward(ctx: Any, run: Callable[..., Any], call: Call, *tensors: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        if run is not operator.launch:  # The direct route is never in forward mode.
+            ctx.save_for_forward(*tensors)
         # A plan is a constant, but a table's arrays must be held as saved tensors alone.
         ctx.tables = call[0][0].settings if len(tensors) > count else call[0]
         ctx.options = call[2]

@@ -38,7 +38,7 @@ def _times(first: Any, second: Any) -> Any:
 
 
 def _next_order(options: Options) -> Options:
-    return Options(options.order + 1, options.role)
+    return Options(options.order + 1, options.role, options.axis)
 
 
 def _with_coeffs(tables: Sequence[Source], coeffs: torch.Tensor) -> Sequence[Source]:
@@ -46,7 +46,22 @@ def _with_coeffs(tables: Sequence[Source], coeffs: torch.Tensor) -> Sequence[Sou
     return with_numbers(tables, [coeffs.to(own.dtype), *rest])
 
 
-class Evaluate(Operator):
+class Family:
+    """The operators for one of `_ops`'s families, whose rules are made of each other."""
+
+    def __init__(self, operations: _ops.Family) -> None:
+        self.evaluate = Evaluate(operations.evaluate, self)
+        self.sum_terms = SumTerms(operations.sum_terms, self)
+        self.differentiate = Differentiate(operations.differentiate, self)
+
+
+class _Member(Operator):
+    def __init__(self, operation: _ops.Operation, family: Family) -> None:
+        super().__init__(operation)
+        self.family = family
+
+
+class Evaluate(_Member):
     def has_kernel_for(self, call: Call, wanted: Sequence[bool]) -> bool:
         return wanted[0] and wanted[1] and not call.tables[0].arrays and call.options.is_activation
 
@@ -55,13 +70,15 @@ class Evaluate(Operator):
         wants_x, wants_gate, wants_coeffs = wanted[:3]
         refuse_gradients(wanted[3], wanted[4])
         grad_x = grad_coeffs = None
-        grad_gate = evaluate(tables, (x, grads[0]), options) if wants_gate else None
+        grad_gate = self.family.evaluate(tables, (x, grads[0]), options) if wants_gate else None
         if wants_x and wants_coeffs:
-            grad_x, grad_coeffs = differentiate(tables, (x, _times(grads[0], gate)), options)
+            grad_x, grad_coeffs = self.family.differentiate(
+                tables, (x, _times(grads[0], gate)), options
+            )
         elif wants_x:
-            grad_x = evaluate(tables, (x, _times(grads[0], gate)), _next_order(options))
+            grad_x = self.family.evaluate(tables, (x, _times(grads[0], gate)), _next_order(options))
         elif wants_coeffs:
-            grad_coeffs = sum_terms(tables, (x, _times(grads[0], gate)), options)
+            grad_coeffs = self.family.sum_terms(tables, (x, _times(grads[0], gate)), options)
         return grad_x, grad_gate, grad_coeffs
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> Any:
@@ -71,22 +88,22 @@ class Evaluate(Operator):
         terms = []
         if of_x is not None:
             factor = _times(of_x, gate).to(x.dtype)
-            terms.append(evaluate(tables, (x, factor), _next_order(options)))
+            terms.append(self.family.evaluate(tables, (x, factor), _next_order(options)))
         if of_gate is not None:
-            terms.append(evaluate(tables, (x, of_gate.to(x.dtype)), options))
+            terms.append(self.family.evaluate(tables, (x, of_gate.to(x.dtype)), options))
         if of_coeffs is not None:
-            terms.append(evaluate(_with_coeffs(tables, of_coeffs), (x, gate), options))
+            terms.append(self.family.evaluate(_with_coeffs(tables, of_coeffs), (x, gate), options))
         return total(terms)
 
 
-class SumTerms(Operator):
+class SumTerms(_Member):
     def backward(self, call: Call, wanted: Sequence[bool], *grads: Any) -> Sequence[Any]:
         tables, (x, weights), options = call
         refuse_gradients(wanted[3], wanted[4])
         tables = _with_coeffs(tables, grads[0])
         return (
-            evaluate(tables, (x, weights), _next_order(options)) if wanted[0] else None,
-            evaluate(tables, (x, None), options) if wanted[1] else None,
+            self.family.evaluate(tables, (x, weights), _next_order(options)) if wanted[0] else None,
+            self.family.evaluate(tables, (x, None), options) if wanted[1] else None,
         )
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> Any:
@@ -94,30 +111,35 @@ class SumTerms(Operator):
         of_x, of_weights = tangents[:2]
         terms = []
         if of_x is not None:
-            terms.append(sum_terms(tables, (x, (of_x * weights).to(x.dtype)), _next_order(options)))
+            terms.append(
+                self.family.sum_terms(
+                    tables, (x, (of_x * weights).to(x.dtype)), _next_order(options)
+                )
+            )
         if of_weights is not None:
-            terms.append(sum_terms(tables, (x, of_weights.to(x.dtype)), options))
+            terms.append(self.family.sum_terms(tables, (x, of_weights.to(x.dtype)), options))
         return total(terms) if terms else torch.zeros_like(tables[0].arrays[0])
 
 
-class Differentiate(Operator):
+class Differentiate(_Member):
     """Its rules take it apart: into the next derivative with a gate, and the sums."""
 
     def backward(self, call: Call, wanted: Sequence[bool], *grads: Any) -> Sequence[Any]:
         parts = []
         if grads[0] is not None:
             slope = call._replace(options=_next_order(call.options))
-            parts.append(evaluate.backward(slope, wanted, grads[0]))
+            parts.append(self.family.evaluate.backward(slope, wanted, grads[0]))
         if grads[1] is not None:
-            parts.append((*sum_terms.backward(call, wanted, grads[1]), None))
+            parts.append((*self.family.sum_terms.backward(call, wanted, grads[1]), None))
         columns = ([part for part in both if part is not None] for both in zip(*parts, strict=True))
         return [total(column) if column else None for column in columns]
 
     def tangent(self, call: Call, tangents: Sequence[Any]) -> Any:
         slope = call._replace(options=_next_order(call.options))
-        return evaluate.tangent(slope, tangents), sum_terms.tangent(call, tangents)
+        return self.family.evaluate.tangent(slope, tangents), self.family.sum_terms.tangent(
+            call, tangents
+        )
 
 
-evaluate = Evaluate(_ops.EVALUATE)
-sum_terms = SumTerms(_ops.SUM_TERMS)
-differentiate = Differentiate(_ops.DIFFERENTIATE)
+scalar, channels = Family(_ops.SCALAR), Family(_ops.CHANNELS)
+evaluate = scalar.evaluate

@@ -33,7 +33,9 @@ class PlanTensor(Source):
     """The table's flat numbers, if its call was fused. Its derivatives then are too."""
 
     def __init__(self, plan: torch.Tensor, settings: str) -> None:
-        self.plan, self.settings, self.dtype = plan, settings, from_text(settings).dtype
+        description = from_text(settings)
+        self.plan, self.settings = plan, settings
+        self.dtype, self.columns = description.dtype, description.columns
 
     @property
     def calls(self) -> dict[Hashable, Any]:  # type: ignore[override]
@@ -155,6 +157,12 @@ def _make_attribute(plans: Plans, name: str) -> Any:
 
 
 PlanTensors.make = _make_attribute
+
+
+def columns_of(source: Source) -> int | None:
+    if not source.arrays:
+        return source.columns
+    return source.arrays[0].shape[2] if source.arrays[0].ndim > 2 else None
 
 
 def type_of(tensor: Any) -> ArrayType | None:

@@ -16,10 +16,19 @@ import torch
 
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch import _private, onnx
-from pypace._frameworks.torch.autograd import Call, need_grad, recorder
-from pypace._frameworks.torch.operands import PlanTensor, flat_numbers_of, may_be_fused, operands_of, source_of, type_of
+from pypace._frameworks.torch.autograd import Call, need_grad, recorder, second_gradients
+from pypace._frameworks.torch.operands import (
+    PlanTensor,
+    columns_of,
+    flat_numbers_of,
+    may_be_fused,
+    operands_of,
+    source_of,
+    type_of,
+)
+from pypace._frameworks.torch.vmap import all_of, one_or_all, vmap_kernel
 from pypace._ops import BACKWARD, EVALUATE, Operation, Options, launch
-from pypace._ops.operation import OPTIONAL, VECTORS
+from pypace._ops.operation import OPTIONAL
 from pypace._runtime.sources import Source
 from pypace._spec.description import from_text
 
@@ -49,9 +58,14 @@ class Operator:
     def __init__(self, operation: Operation) -> None:
         OPERATORS[operation.name] = self
         self.operation, name = operation, operation.name
-        self._options = operation.scalars if operation.on_rows else ("order", "role")
+        self._options = operation.options
         self._results = [like for like in operation.results if like is not None]
-        self._backward = Operator(BACKWARD[operation]) if operation in BACKWARD else None
+        self._backward = _Backward(self) if operation in BACKWARD else None
+        self.launch = (
+            self._launch_sums
+            if self._results[-1] == "coeffs"
+            else functools.partial(launch.run, operation)
+        )
         self._record = recorder(self, torch.autograd.Function)
         self._record_one_level = recorder(self, _private.OneLevelFunction)
         _LIBRARY.define(self._schema(), tags=_TAGS)
@@ -60,8 +74,9 @@ class Operator:
             _LIBRARY.impl(name, self._backend_kernel, key)
         _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
         torch.library.register_fake(self.overload, self._fake_kernel, lib=_LIBRARY)
-        if hasattr(torch.library, "register_vmap"):  # PyTorch 2.4 loops over the batch instead.
-            torch.library.register_vmap(self.overload, self._vmap_kernel, lib=_LIBRARY)
+        _private.register_vmap(
+            self.overload, functools.partial(vmap_kernel, operation), lib=_LIBRARY
+        )
 
     def _schema(self) -> str:
         operation = self.operation
@@ -88,7 +103,10 @@ class Operator:
             return self.backward(call, wanted, *grads)
         if torch.is_grad_enabled() or _private.in_forward_mode() or _private.is_transforming():
             return self.backward(call, wanted, *grads)
-        results = _all(self._backward(call.tables, (*call.arrays, *grads), call.options))
+        (grad,), x = grads, call.arrays[0]
+        if self.operation.on_rows and x.is_cuda and x.is_contiguous():
+            grad = grad.contiguous()  # The quick kernels need it, and `sum` gives strides of 0.
+        results = all_of(self._backward(call.tables, (*call.arrays, grad), call.options))
         return [result if wanted[index] else None for index, result in enumerate(results)]
 
     def has_kernel_for(self, call: Call, wanted: Sequence[bool]) -> bool:
@@ -100,16 +118,16 @@ class Operator:
         tensors = (*arrays, *source.arrays)
         if _private.is_watched() or type(source) is PlanTensor or not _private.have_memory(tensors):
             return self.dispatch(tables, arrays, options)
-        return (self.record if need_grad(tensors) else self._launch)(tables, arrays, options)
+        return (self.record if need_grad(tensors) else self.launch)(tables, arrays, options)
 
     # The direct route
 
     def record(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
-        return self._record(self._launch, (tables, arrays, options), *arrays, *tables[0].arrays)
+        return self._record(self.launch, (tables, arrays, options), *arrays, *tables[0].arrays)
 
-    def _launch(self, tables: Sequence[Source], arrays: Sequence[Any], options: Options) -> Any:
-        if self._results[-1] != "coeffs":
-            return launch.run(self.operation, tables, arrays, options)
+    def _launch_sums(
+        self, tables: Sequence[Source], arrays: Sequence[Any], options: Options
+    ) -> Any:
         if torch.are_deterministic_algorithms_enabled():
             options = options._replace(deterministic=True)
         results = launch.run(self.operation, tables, arrays, options)
@@ -146,21 +164,22 @@ class Operator:
                 return self._backend_kernel(*arguments)
         call = self.unpack(arguments)
         try:
-            results = self._launch(*call)
+            results = self.launch(*call)
         except ValueError:
             if not _has_traced_bad_points(call.tables[0]):
                 raise
-            return _one_or_all([empty.fill_(torch.nan) for empty in self._empty_results(call)])
+            return one_or_all([empty.fill_(torch.nan) for empty in self._empty_results(call)])
         if isinstance(results, tuple):  # An operator cannot give None.
             return tuple(arguments[0].new_empty(0) if r is None else r for r in results)
         return results
 
     def _fake_kernel(self, *arguments: Any) -> Any:
         call = self.unpack(arguments)
-        self.operation.check([type_of(array) for array in call.arrays], call.options)
-        if numbers := call.tables[0].arrays:
-            from_text(call.tables[0].settings).of_arrays(*map(type_of, numbers[:2]))
-        return _one_or_all(self._empty_results(call))
+        types, source = [type_of(array) for array in call.arrays], call.tables[0]
+        self.operation.check(types, call.options, columns_of(source))
+        if source.arrays:
+            from_text(source.settings).of_arrays(*map(type_of, source.arrays[:2]))
+        return one_or_all(self._empty_results(call))
 
     def _empty_results(self, call: Call) -> list[torch.Tensor]:
         x, inputs = call.arrays[0], dict(zip(self.operation.inputs, call.arrays, strict=True))
@@ -169,6 +188,8 @@ class Operator:
             if like == "coeffs":
                 coeffs = call.tables[0].arrays[0]
                 results.append(coeffs.new_empty(coeffs.shape))
+            elif like == "values":
+                results.append(x.new_empty((*x.shape, columns_of(call.tables[0]))))
             else:
                 model = inputs[like]
                 results.append(x.new_empty(0) if model is None else torch.empty_like(model))
@@ -197,54 +218,23 @@ class Operator:
         with _private.one_level():
             return self._record_one_level(outer_levels, call, *tensors)
 
-    def _vmap_kernel(self, info: Any, dims: Sequence[int | None], *arguments: Any) -> Any:
-        """One call on the whole batch if only arrays like x are batched, else one for each."""
-        size, pairs = info.batch_size, list(zip(arguments, dims, strict=False))
-        like_x = [i for i, name in enumerate(self.operation.inputs) if name not in VECTORS]
-        batched = [index for index, dim in enumerate(dims) if dim is not None]
-        inputs = dict(zip(self.operation.inputs, arguments, strict=False))
-        has_sums = any(
-            like == "coeffs" or (like in VECTORS and inputs[like] is not None)
-            for like in self._results
-        )
-        if set(batched) <= set(like_x) and not has_sums:
-            moved = (_batch_first(*p, size) if i in like_x else p[0] for i, p in enumerate(pairs))
-            results = _all(self.overload(*moved))
-            axes = [None if like in VECTORS else 0 for like in self._results]
-            return _one_or_all(results), _one_or_all(axes)
-        # For an empty batch, an empty sum gives an argument of the right shape.
-        take = functools.partial(_member, size)
-        members = [_all(self.overload(*(take(i, *p) for p in pairs))) for i in range(size or 1)]
-        results = [torch.stack(each)[:size] for each in zip(*members, strict=True)]
-        return _one_or_all(results), _one_or_all([0] * len(results))
 
+class _Backward(Operator):
+    """An operator's backward kernel. Only a graph that was traced with it differentiates it."""
 
-def _all(results: Any) -> Sequence[Any]:
-    return results if isinstance(results, tuple) else (results,)
+    def __init__(self, forward: Operator) -> None:
+        super().__init__(BACKWARD[forward.operation])
+        self._forward = forward
 
-
-def _one_or_all(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _member(size: int, index: int, argument: Any, dim: int | None) -> Any:
-    if dim is None:
-        return argument
-    return argument.select(dim, index) if size else argument.sum(dim)
-
-
-def _batch_first(tensor: Any, dim: int | None, size: int) -> Any:
-    """A view with the batch in dimension 0, whether or not the tensor had one."""
-    if tensor is None:
-        return None
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+    def backward(self, call: Call, wanted: Sequence[bool], *grads: Any) -> Sequence[Any]:
+        return second_gradients(self._forward, call, grads)
 
 
 def _like_coeffs(sums: torch.Tensor, source: Source) -> torch.Tensor:
-    """(P, D+1) sums in the layout, and on the device, of the table's coefficients."""
+    """Sums that are in AoS order, in the layout and on the device of the coefficients."""
     coeffs = source.arrays[0]
     if from_text(source.settings).soa:
-        sums = sums.t().clone(memory_format=torch.contiguous_format)
+        sums = sums.transpose(0, 1).clone(memory_format=torch.contiguous_format)
     if coeffs.ndim == 1:
         sums.resize_(sums.numel())  # An operator's result must not be a view.
     return sums if sums.device == coeffs.device else sums.to(coeffs.device)

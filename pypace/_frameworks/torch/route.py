@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pypace._arrays.torch import LIBRARY, dtype_name
-from pypace._frameworks.torch import elementwise, fusion, rows  # noqa: F401  They register operators.
+from pypace._frameworks.torch import elementwise, fusion, rows, values  # noqa: F401
 from pypace._frameworks.torch._private import (
     PLAIN_TYPES,
     current_device,
@@ -70,10 +70,21 @@ def run(
     if operation.on_rows and x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled():
         x = x.float()  # PyTorch's own softmax and norms do the same.
         arrays = (x, *arrays[1:])
-    values = (*arrays, *source.arrays, out)
-    is_direct, needs_grad = not watched and have_memory(values), need_grad(values)
+    given = (*arrays, *source.arrays, out)
+    is_direct, needs_grad, are_tensors = not watched and have_memory(given), False, True
+    for value in given:
+        if value is None:
+            continue
+        if isinstance(value, torch.Tensor):
+            needs_grad = needs_grad or value.requires_grad
+        else:
+            are_tensors = False
+    needs_grad = needs_grad and torch.is_grad_enabled()
     if is_direct and not needs_grad:
         return launch.run(operation, tables, arrays, options, out)
+    operator = OPERATORS[operation.name]
+    if is_direct and are_tensors and out is None and not source.arrays:
+        return operator.record(tables, arrays, options)
 
     if out is not None:
         if needs_grad:
@@ -85,24 +96,28 @@ def run(
             raise TypeError(
                 f"out is a {type(out).__name__}; expected a tensor, as the call is traced"
             )
-        require_fits(type_of(out), "out", type_of(x))
-        return out.copy_(run(operation, tables, arrays, options))
+        result = run(operation, tables, arrays, options)
+        require_fits(type_of(out), "out", type_of(result))
+        return out.copy_(result)
 
-    operator = OPERATORS[operation.name]
     arrays = [as_tensor(array, operation.inputs[i]) for i, array in enumerate(arrays)]
     numbers = [as_tensor(array, TABLE_ARRAYS[i]) for i, array in enumerate(source.arrays)]
     if numbers and needs_grad:
         elementwise.refuse_gradients(need_grad(numbers[1:2]), need_grad(numbers[2:]))
-    if operation.on_rows:  # A negative axis stays right under `vmap`.
+    if operation.has_axis:  # A negative axis stays right under `vmap`.
         options = Options(axis=row_axis(options.axis, x.ndim) - x.ndim, eps=options.eps)
     if is_direct:
         return operator.record(with_numbers(tables, numbers), arrays, options)
     if is_sharded(x):
         return run_on_shards(operator, tables, arrays, numbers, options)
-    if operation is EVALUATE and is_sharded(arrays[1]):
+    if not operation.on_rows and is_sharded(arrays[1]):
         raise TypeError("gate is a DTensor, so x must be one too")
     tables = with_numbers(tables, [whole(tensor) for tensor in numbers])
     return operator.dispatch(tables, [whole(tensor) for tensor in arrays], options)
+
+
+def cast(array: Any, dtype: str) -> Any:
+    return array.to(getattr(torch, dtype)).contiguous()
 
 
 def transpose(coeffs: Any, degree: int | None, from_aos: bool) -> Any:

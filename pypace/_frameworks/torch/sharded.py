@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pypace._frameworks.torch._private import dtensor_api
-from pypace._frameworks.torch.operands import type_of
+from pypace._frameworks.torch.operands import columns_of, type_of
 from pypace._frameworks.torch.operator import Operator
 from pypace._ops import Options
 from pypace._ops.operation import VECTORS
@@ -29,9 +29,9 @@ def run_on_shards(
 ) -> Any:
     """The result for an x that is a DTensor. `numbers` are the table's arrays as tensors."""
     operation, x = operator.operation, arrays[0]
-    operation.check([type_of(array) for array in arrays], options)
-    shards = Shards(x, options.axis + x.ndim if operation.on_rows else None)
+    shards = Shards(x, options.axis + x.ndim if operation.has_axis else None)
     tables = with_numbers(tables, [shards.shared(tensor) for tensor in numbers])
+    operation.check([type_of(array) for array in arrays], options, columns_of(tables[0]))
     local = [
         shards.shared(arrays[i]) if name in VECTORS else shards.local(arrays[i], name)
         for i, name in enumerate(operation.inputs)
@@ -79,15 +79,16 @@ class Shards:
     def join(self, result: torch.Tensor) -> Any:
         """The DTensor of which this is the rank's part. Shards may be uneven."""
         x, strides, step = self.x, [0] * result.ndim, 1
-        for dim in reversed(range(x.ndim) if result.is_contiguous() else result.dim_order()):
+        shape = torch.Size((*x.shape, *result.shape[x.ndim :]))  # Vector values add an axis.
+        for dim in reversed(range(result.ndim) if result.is_contiguous() else result.dim_order()):
             strides[dim] = step
-            step = step * x.shape[dim]
+            step = step * shape[dim]
         return dtensor_api().DTensor.from_local(
             result,
             x.device_mesh,
             self.placements,
             run_check=False,
-            shape=x.shape,
+            shape=shape,
             stride=tuple(strides),
         )
 

@@ -95,10 +95,9 @@ def test_a_frozen_module_follows_every_change(torch_library):
             lambda: setattr(line, "coeffs", line.coeffs + 1),
             lambda: setattr(line.coeffs, "data", line.coeffs + 1),
             lambda: line.origins.fill_(1),
+            lambda: line.coeffs.data.add_(1),
         ],
     )
-    if device == "cpu":
-        changes.append(lambda: line.coeffs.data.add_(1))
     for change in changes:
         for _ in range(400):  # However often it has changed, this is enough to get a plan.
             before = line(x)
