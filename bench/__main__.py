@@ -37,8 +37,27 @@ SUITES = {
     "hardware": Suite("functions:hardware", "the hardware unit's arithmetic beside a copy"),
     "c": Suite("functions:from_c", "libpace from C beside plain CUDA kernels and half2"),
     "rows": Suite("transformer:rows", "softmax and the norms"),
+    "training": Suite(
+        "transformer:training", "the row operations and the gate, forward and backward"
+    ),
+    "vocabulary": Suite("transformer:vocabulary", "softmax on 1 to 4,096 wide rows"),
+    "small-gpus": Suite("transformer:small_gpus", "hardware tables with less shared memory"),
     "gate": Suite("transformer:gate", "a gated activation beside a product"),
     "model": Suite("transformer:model", "GPT-2 with everything approximated"),
+    "llama": Suite("models:llama", "a 1B Llama on tables beside the exact one"),
+    "small-model": Suite(
+        "models:small_model",
+        "a 135M Llama on one CPU thread",
+        needs_gpu=False,
+        one_thread=True,
+        by_default=False,
+    ),
+    "channels": Suite("columns:channels", "a table for each channel, forward and backward"),
+    "values": Suite("columns:values", "vector values beside a copy of as many bytes"),
+    "kan": Suite("columns:kan", "a KANLinear training step beside its matrix products"),
+    "cpu-values": Suite(
+        "columns:cpu_values", "vector values beside SciPy", needs_gpu=False, one_thread=True
+    ),
     "calls": Suite("latency:calls", "host time of a small call"),
     "sizes": Suite("latency:sizes", "1 to 2^28 elements, in a CUDA graph up to 2^24"),
     "startup": Suite("latency:startup", "importing, and the first GPU call", needs_gpu=False),

@@ -2,8 +2,7 @@
 
 import torch
 
-import pypace
-from pypace.torch import PwPA
+from pypace.torch import Spline
 
 
 def train(activation: torch.nn.Module, steps: int = 600) -> float:
@@ -23,12 +22,11 @@ def train(activation: torch.nn.Module, steps: int = 600) -> float:
 
 
 def main() -> None:
-    start = pypace.fit("gelu", (-6, 6), pieces=12, degree=2, partition="uniform", outside="clamp")
-    learned = PwPA(start, trainable=True)
-    fixed_loss, learned_loss = train(PwPA(start)), train(learned)
-    print(f"loss with GELU: {fixed_loss:.4f}; with a learned activation: {learned_loss:.4f}")
+    learned = Spline("gelu", channels=6)
+    fixed_loss, learned_loss = train(torch.nn.GELU()), train(learned)
+    print(f"loss with GELU: {fixed_loss:.4f}; with learned activations: {learned_loss:.4f}")
     assert learned_loss < fixed_loss
-    print("the learned function:", learned.to_table())
+    print("the learned functions:", learned.to_table())
 
 
 if __name__ == "__main__":

@@ -9,12 +9,15 @@ from pypace.torch._models.report import Report
 from pypace.torch._models.sensitivity import Sensitivity, sensitivity
 from pypace.torch._models.sweep import Sweep, sweep
 from pypace.torch._module import PwPA
+from pypace.torch._splines import KANLinear, Spline
 
 __all__ = [
+    "KANLinear",
     "PwPA",
     "Recipe",
     "Report",
     "Sensitivity",
+    "Spline",
     "Sweep",
     "approximate",
     "attention",
