@@ -9,7 +9,7 @@ from torch_cases import torch, values
 COARSE, FINE = {"pieces": 4, "degree": 1}, {"pieces": 32, "degree": 3}
 NONE = {"activation": 0, "softmax": 0, "norm": 0}
 needs_modes_in_graphs = pytest.mark.skipif(
-    torch.__version__ < "2.8", reason="its compiler cannot follow a function mode"
+    torch.__version__ < "2.11", reason="its compiler cannot follow a function mode"
 )
 
 

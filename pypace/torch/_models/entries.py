@@ -68,17 +68,9 @@ class Entry:
                 return not_compiled(type(self).__call__)(self, *args, **kwargs)
             scopes = _scopes_in_blocks(module, mode)
         if self.own is None and name == "forward" and len(args) + len(kwargs) == 1:
-            for scope in scopes:
-                if scope.whole is not None:
-                    x = args[0] if args else next(iter(kwargs.values()))
-                    y = (
-                        mode.aside(scope.run_whole, module, x)
-                        if mode is not None
-                        else scope.run_whole(module, x)
-                    )
-                    if y is not None:
-                        return y
-                    break
+            result = _as_a_whole(module, scopes, mode, *args, *kwargs.values())
+            if result is not None:
+                return result
         method = self.own or functools.partial(getattr(type(module), name), module)
         if not scopes or (self.samples and mode is None):
             return method(*args, **kwargs)
@@ -103,7 +95,9 @@ class Entry:
             mode.scopes, mode.method, mode.marks = outer_scopes, outer_method, outer_marks
             if is_outermost:
                 mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        if marks is not None and not is_outermost:
+        if is_same_module:
+            mode.marks = marks
+        elif marks is not None and not is_outermost:
             mode.mark(result, marks.of(result))
         return result
 
@@ -133,6 +127,15 @@ class Entry:
             del attributes[self.name]
             if self.own is not None:
                 attributes[self.name] = self.own
+
+
+def _as_a_whole(module: nn.Module, scopes: tuple[Scope, ...], mode: Mode | None, x: Any) -> Any:
+    """The result of a module that computes one function, or None if its `forward` has to run."""
+    for scope in scopes:
+        if scope.whole is not None:
+            run = scope.run_whole
+            return run(module, x) if mode is None else mode.aside(run, module, x)
+    return None
 
 
 @functools.cache
@@ -190,9 +193,8 @@ def install(module: nn.Module) -> list[Entry]:
     for name, samples in _methods(type(module)).items():  # type: ignore[arg-type]
         own = attributes.get(name)
         if not isinstance(own, Entry) and (name not in attributes or callable(own)):
-            own = attributes[name] = _entry_class(f"{type(module).__name__}_{name}")(
-                module, name, samples
-            )
+            kind = _entry_class(f"{type(module).__name__}_{name}")
+            own = attributes[name] = kind(module, name, samples)
         if isinstance(own, Entry):
             entries.append(own)
     return entries

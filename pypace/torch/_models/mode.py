@@ -30,6 +30,7 @@ NOT_COMPILED = (
     "a model under pypace.torch.approximate runs uncompiled, so that its calls can be reported: "
     "use pypace.torch.convert to compile or export it"
 )
+_OPAQUE, _NO_RULE = "it cannot be looked into", "there is no rule for it"
 _uneventful: set[Any] = set()
 """The functions seen so far that matter only for the marks. Most calls are to one of them."""
 
@@ -232,9 +233,6 @@ class Mode(TorchFunctionMode):
             _warn(scope.module, name, reason)
 
 
-_OPAQUE, _NO_RULE = "it cannot be looked into", "there is no rule for it"
-
-
 @not_traced
 def _warn(module: str, name: str, reason: str) -> None:
     warnings.warn(f"{name} stays exact in the converted module {module!r}: {reason}", stacklevel=2)
@@ -248,10 +246,9 @@ def _accepts(name: str, count: int, *keywords: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _binds(name: str, count: int, keywords: tuple[str, ...]) -> bool:
+    signature = inspect.signature(RULES[name].replace)
     try:
-        inspect.signature(RULES[name].replace).bind(
-            *[None] * (count + 1), **dict.fromkeys(keywords)
-        )
+        signature.bind(*[None] * (count + 1), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True
