@@ -58,6 +58,10 @@ SUITES = {
     "cpu-values": Suite(
         "columns:cpu_values", "vector values beside SciPy", needs_gpu=False, one_thread=True
     ),
+    "attention": Suite("attention:fused", "attention beside FlashAttention-2 and cuDNN"),
+    "decoding": Suite("attention:decoding", "one query on 32,768 keys beside sdpa"),
+    "blocks": Suite("attention:general", "attention in float32", needs_gpu=False),
+    "fusion": Suite("fusion:fused", "a table between pointwise steps in torch.compile"),
     "calls": Suite("latency:calls", "host time of a small call"),
     "sizes": Suite("latency:sizes", "1 to 2^28 elements, in a CUDA graph up to 2^24"),
     "startup": Suite("latency:startup", "importing, and the first GPU call", needs_gpu=False),

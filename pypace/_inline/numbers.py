@@ -98,6 +98,11 @@ def numbers_of(definition: Definition, x_dtype: str) -> Numbers:
 
 
 def require_printable(definition: Definition) -> None:
+    if definition.value_shape:
+        raise ValueError(
+            f"the table has columns of shape {definition.value_shape}, but only a scalar table "
+            "can be printed: make a Table of one column"
+        )
     if definition.coeffs.size > MAX_COEFFS:
         raise ValueError(
             f"the table has {definition.coeffs.size} coefficients, which is too large to print; "

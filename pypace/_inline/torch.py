@@ -52,9 +52,16 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def run(result: Node, x: Tensor, arrays: Mapping[str, Tensor], casts: bool = True) -> Tensor:
+def run(
+    result: Node,
+    x: Tensor,
+    arrays: Mapping[str, Tensor],
+    column: Tensor | None = None,
+    casts: bool = True,
+) -> Tensor:
     """The value of an expression in x.
 
+    An array with columns is read at `column`, which broadcasts against x.
     With `casts`, rounding to 16 bits is a cast, which Inductor would leave out.
     """
 
@@ -67,9 +74,12 @@ def run(result: Node, x: Tensor, arrays: Mapping[str, Tensor], casts: bool = Tru
                 return scalar(node.detail, dtype, x.device)
             case "read":
                 name, offset = node.detail
+                if (array := arrays[name]).ndim > 1:
+                    row = operands[0].long() if operands else 0
+                    return array.flatten()[row * array[0].numel() + column]  # type: ignore[operator]
                 if not operands:
-                    return arrays[name][offset : offset + 1]
-                return (arrays[name][offset:] if offset else arrays[name])[operands[0].long()]
+                    return array[offset : offset + 1]
+                return (array[offset:] if offset else array)[operands[0].long()]
             case "convert":
                 return operands[0].to(dtype)
             case "power_of_two":
@@ -87,7 +97,9 @@ def prepare(description: Description, x_dtype: str, device: Any, *arrays: Any) -
     coeffs, points, origins = (None if array is None else array.to(device) for array in arrays)
     assert coeffs is not None
     pieces = description.pieces
-    coeffs = coeffs.reshape(-1, pieces).T if description.soa else coeffs.reshape(pieces, -1)
+    if coeffs.ndim == 1:
+        coeffs = coeffs.reshape((-1, pieces) if description.soa else (pieces, -1))
+    coeffs = coeffs.transpose(0, 1) if description.soa else coeffs
 
     def rounded(values: Tensor, dtype: str) -> Tensor:
         if dtype == "float64":

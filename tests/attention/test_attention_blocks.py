@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 from torch.testing import assert_close
 
+import pypace
 from attention_cases import (
     additive_mask,
     boolean_mask,
@@ -164,6 +165,7 @@ def test_any_softmax_can_be_used():
         ({"attn_mask": torch.ones(5, 3)}, ValueError, "attn_mask has shape"),
         ({"attn_mask": torch.ones(2, 2, 4, 3, 5)}, ValueError, "attn_mask has shape"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"exp": pypace.Table([[[1.0, 1.0]]], [-9, 0])}, ValueError, "have shape"),
         ({"exp": torch.exp}, TypeError, "expected a Table"),
     ],
 )

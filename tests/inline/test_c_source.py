@@ -98,6 +98,8 @@ def test_a_name_that_c_cannot_have_is_refused_or_mended(name):
 
 
 def test_other_refusals():
+    with pytest.raises(ValueError, match=r"columns of shape \(3,\)"):
+        pypace.Table(np.ones((1, 2, 3)), [0, 1]).source("vector")
     with pytest.raises(ValueError, match="language is 'rust'"):
         RELU.source("relu", language="rust")
     with pytest.raises(ValueError, match="the limit is 65536"):

@@ -57,6 +57,22 @@ def test_the_operators_of_a_role(role, table, rng):
     torch.testing.assert_close(y, in_role(table, role, x), rtol=1e-5, atol=1e-37, equal_nan=True)
 
 
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_the_operators_of_columns(pieces, rng, monkeypatch):
+    coeffs, points = rng.normal(size=(pieces, 3, 4)), np.linspace(-1, 1, pieces + 1)
+    table, x = pypace.Table(coeffs, points), torch.from_numpy(rng.normal(size=(5, 4, 2)))
+    matrices = pypace.Table(coeffs.reshape(pieces, 3, 2, 2), points)
+    soa = torch.from_numpy(coeffs).transpose(0, 1), torch.from_numpy(points)
+
+    def calls():
+        return matrices(x), table(x, axis=1, gate=x), pypace.pwpa(x, *soa, AoS=False, axis=-2)
+
+    expected = calls()
+    monkeypatch.setattr(onnx, "is_exporting_to_onnx", lambda: True)
+    with torch.overrides.BaseTorchFunctionMode():  # It makes the calls watched ones.
+        torch.testing.assert_close(calls(), expected)
+
+
 def test_the_operators_of_the_norms():
     rsqrt, weight = coarse("rsqrt"), torch.linspace(1, 2, 6)
     x = torch.randn(9, 6, generator=torch.Generator().manual_seed(0)) + 1000
