@@ -12,13 +12,15 @@ from pypace.fitting._types import Floats
 from pypace.fitting.samples._samples import Samples
 
 
-def checked_samples(x: Any, y: Any, weight: Any, metric: Metric) -> Samples:
-    """The samples in the order of x, those without weight included."""
-    x, y = _column(x, "x"), _column(y, "y")
-    weight = np.ones(x.size) if weight is None else _column(weight, "weight")
-    for name, column in (("y", y), ("weight", weight)):
-        if column.size != x.size:
-            raise ValueError(f"x has length {x.size}, but {name} has length {column.size}")
+def checked_samples(x: Any, y: Any, weight: Any, metric: Metric) -> tuple[Samples, tuple[int, ...]]:
+    """The samples in the order of x, those without weight included, and the shape of one y."""
+    x, y = _finite(x, "x"), _finite(y, "y")
+    weight = np.ones(x.size) if weight is None else _finite(weight, "weight")
+    for name, array in (("x", x), ("weight", weight), ("y", y)):
+        if array.ndim == 0 or (array.ndim > 1 and name != "y"):
+            raise ValueError(f"{name} has shape {array.shape}; expected (N,)")
+        if len(array) != x.size:
+            raise ValueError(f"x has length {x.size}, but {name} has length {len(array)}")
     if x.size == 0 or not 0 < np.ptp(x) < np.inf:
         found = f"runs from {x.min()} to {x.max()}" if x.size else "is empty"
         raise ValueError(f"x {found}; a fit needs at least 2 distinct x, a finite way apart")
@@ -27,27 +29,30 @@ def checked_samples(x: Any, y: Any, weight: Any, metric: Metric) -> Samples:
     if not weight.any():
         raise ValueError("every weight is zero")
     if metric.relative and not y.all():
-        raise ValueError(f"y[{np.abs(y).argmin()}] is zero, so it has no relative error")
-    samples = Samples(x, y, weight)
-    return samples[np.argsort(x)] if (x[1:] < x[:-1]).any() else samples
+        raise ValueError(f"y{_first(y == 0)} is zero, so it has no relative error")
+    if y.size == 0:
+        raise ValueError(f"y has shape {y.shape}, so there are no values to fit")
+    samples = Samples(x, y.reshape(x.size, -1).T, weight)
+    return samples[np.argsort(x)] if (x[1:] < x[:-1]).any() else samples, y.shape[1:]
 
 
-def _column(values: Any, name: str) -> Floats:
+def _first(found: Any) -> list[int]:
+    return [int(k) for k in np.unravel_index(found.argmax(), found.shape)]
+
+
+def _finite(values: Any, name: str) -> Floats:
     if np.ma.is_masked(values):
-        raise ValueError(f"{name}[{values.mask.argmax()}] is masked; leave such samples out")
-    if isinstance(values, np.ndarray) or not hasattr(values, "__dlpack__"):
-        array = np.asarray(values.get() if hasattr(values, "__cuda_array_interface__") else values)
-        if array.dtype.kind in "cmMSU":
-            raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
-    else:
-        array = host_values(values * 1.0, name)[0]  # the product makes integers floats
-    column = array.astype(np.float64, copy=False)
-    if column.ndim != 1:
-        raise ValueError(f"{name} has shape {column.shape}; expected (N,)")
-    if not (finite := np.isfinite(column)).all():
-        index = finite.argmin()
-        raise ValueError(f"{name}[{index}] is {column[index]}; samples must be finite")
-    return column
+        raise ValueError(f"{name}{_first(values.mask)} is masked; leave such samples out")
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray):
+        is_float = "float" in str(getattr(values, "dtype", "float"))
+        values = host_values(values, name)[0] if is_float else values.tolist()
+    array = np.asarray(values)
+    if array.dtype.kind in "cmMSU":
+        raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
+    array = array.astype(np.float64, copy=False)
+    if (bad := ~np.isfinite(array)).any():
+        raise ValueError(f"{name}{_first(bad)} is {array[bad][0]}; samples must be finite")
+    return array
 
 
 def checked_partition(partition: Any, pieces: int | None, x: Floats) -> str | Floats:

@@ -20,8 +20,9 @@ def _costs(samples: Samples, starts: Indices, degree: int, longest: int) -> Floa
     """The sum of squares of each run of cells, as `cheapest_cuts` takes them."""
     part = samples[starts[0] : starts[-1]]
     x, starts = (part.x - part.x[0]) / (np.ptp(part.x) or 1), starts - starts[0]
-    factors = cell_factors(x, part.y, part.weights, starts, min(degree, _MAX_DEGREE))
-    return run_costs(factors, x[starts[:-1]], min(longest, starts.size - 1))
+    degree, longest = min(degree, _MAX_DEGREE), min(longest, starts.size - 1)
+    factors = (cell_factors(x, y, part.weights, starts, degree) for y in part.y)
+    return np.asarray(sum(run_costs(each, x[starts[:-1]], longest) for each in factors))
 
 
 def even_cells(samples: Samples, cells: int, degree: int) -> Indices:

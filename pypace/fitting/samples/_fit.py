@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pypace._table import Table
 from pypace.fitting._metrics import metric_named
 from pypace.fitting._progress import Progress
 from pypace.fitting._shape import Seam
-from pypace.fitting._storing import wide_definition
+from pypace.fitting._storing import stacked, wide_definitions
 from pypace.fitting._task import checked_shape
 from pypace.fitting._types import Floats
 from pypace.fitting.samples._checks import checked_partition, checked_samples, require_enough
@@ -31,6 +32,7 @@ _DEFAULT_PIECES = 16
 _DEFAULT_DEGREE = 3
 _MAX_DEGREE = 20
 _MAX_PIECES_FOR_TOL = 4096  # unless the caller allows more
+_SEARCHED_COLUMNS = 16
 _PLOTTED = 2048
 
 
@@ -55,7 +57,8 @@ def fit_samples(
     """The table that is closest to measured samples. It finds the breakpoints itself.
 
     Args:
-        x, y: (N,) each. x can be unsorted, and can repeat.
+        x: (N,). It can be unsorted, and can repeat.
+        y: (N,), or (N, *V) for a table whose columns share their points.
         weight: (N,), none negative. "l2" minimises the sum of w e^2, the others the largest w |e|.
         pieces: At most this many: 16 by default, and with `tol` a cap.
         degree: 3 by default, and at most 20.
@@ -94,17 +97,18 @@ def fit_samples(
         raise ValueError("a periodic table cannot be monotone")
 
     with closing(Progress()) as progress, np.errstate(all="ignore"):
-        given = checked_samples(x, y, weight, metric)
+        given, value_shape = checked_samples(x, y, weight, metric)
         partition = checked_partition(partition, pieces, given.x)
         forms, samples = _formats(dtype, given), _rescaled(given)
         if degree is None:
             degree = max(min(_DEFAULT_DEGREE, np.unique(samples.x).size - 1), shape.smooth + 1)
-        if monotone:
-            shape = replace(shape, direction=_direction(samples))
         if outside == "periodic" and shape.smooth >= 0:
             shape = replace(shape, seam=Seam())
-        search = Search(samples, degree, shape, metric)
-        fitter = _Fitter(given, search, partition, Modes(outside or "nan"), forms, tol, progress)
+        columns = [Search(replace(samples, y=y[None]), degree, shape, metric) for y in samples.y]
+        if monotone:
+            columns = [_with_direction(column) for column in columns]
+        modes = Modes(outside or "nan")
+        fitter = _Fitter(given, value_shape, columns, partition, modes, forms, tol, progress)
         if tol is not None and isinstance(partition, str):
             fitted = fitter.fewest_pieces(pieces or _MAX_PIECES_FOR_TOL, tol)
         else:
@@ -117,10 +121,10 @@ def fit_samples(
             )
     max_error = float(np.abs(fitted.residuals).max())
     if not np.isfinite(max_error):
-        where = given.x[np.isfinite(fitted.residuals).argmin()]
+        where = given.x[np.isfinite(fitted.residuals).all(axis=0).argmin()]
         raise ValueError(f"the table overflows {fitted.definition.dtype} at x = {where:g}")
     shown = given[given.extremes(_PLOTTED, given.x[[0, -1]], fitted.residuals)]
-    curve = Curve(shown.x, shown.y, None if weight is None else shown.weights, measured=True)
+    curve = Curve(shown.x, shown.y.T, None if weight is None else shown.weights, measured=True)
     return Table.from_definition(fitted.definition, metric.name, max_error, curve)
 
 
@@ -146,11 +150,13 @@ def _rescaled(given: Samples) -> Samples:
     return samples if weights.all() else samples[np.flatnonzero(weights)]
 
 
-def _direction(samples: Samples) -> int:
-    """1 if y grows with the rank of x, on the whole, and otherwise -1."""
-    merged = samples.merged()
-    ranks = merged.weights.cumsum() - merged.weights / 2 - merged.weights.sum() / 2
-    return 1 if (merged.weights * ranks) @ (merged.y - merged.y[0]) >= 0 else -1
+def _with_direction(column: Search) -> Search:
+    """It has to rise if y grows with the rank of x on the whole, and otherwise to fall."""
+    merged = column.samples.merged()
+    (y,), weights = merged.y, merged.weights
+    ranks = weights.cumsum() - weights / 2 - weights.sum() / 2
+    direction = 1 if (weights * ranks) @ (y - y[0]) >= 0 else -1
+    return replace(column, shape=replace(column.shape, direction=direction))
 
 
 @dataclass(frozen=True)
@@ -165,12 +171,27 @@ class _Fitter:
     """Stored tables for the given samples, at any number of pieces."""
 
     given: Samples
-    search: Search
+    value_shape: tuple[int, ...]
+    columns: list[Search]
     partition: str | Floats
     modes: Modes
     forms: list[Format]
     tol: float | None
     progress: Progress
+
+    @cached_property
+    def search(self) -> Search:
+        """The search for the points that all columns share."""
+        first = self.columns[0]
+        if len(self.columns) == 1:
+            return first
+        y = np.vstack([column.samples.y for column in self.columns])
+        if first.metric.relative:  # then no column counts for more because it is larger
+            y /= np.exp(np.log(np.abs(y)).mean(axis=1, keepdims=True))
+        elif len(y) > _SEARCHED_COLUMNS:  # their principal components need the same points
+            _, sizes, rows = np.linalg.svd(y - y.mean(axis=1, keepdims=True), full_matrices=False)
+            y = (sizes[:, None] * rows)[:_SEARCHED_COLUMNS]
+        return replace(first, samples=replace(first.samples, y=y))
 
     def fit(self, pieces: int, thorough: bool) -> _Fitted:
         """The table in the first dtype that costs no accuracy worth speaking of."""
@@ -178,13 +199,16 @@ class _Fitter:
         self.progress.stage = f"placing {pieces} pieces of degree {search.degree}"
         self.progress.advance(given.size)
         points = self._points(pieces, thorough)
-        ideal = search.pieces_on(points)
-        ideal = replace(ideal, coeffs=ideal.coeffs * _unit(given.y))
+        ideal, unit = [column.pieces_on(points) for column in self.columns], _unit(given.y)
+        ideal = [replace(each, coeffs=each.coeffs * unit) for each in ideal]
+        shapes = [column.shape for column in self.columns]
         least = self._measure(values_at(ideal, given.x))[1]
-        scale = 1 if search.metric.relative else given.spread or abs(given.y[0])
+        scale = 1 if search.metric.relative else given.spread or np.abs(given.y).max()
         for form in self.forms:
-            stored = wide_definition(ideal, form, self.modes, search.shape, search.metric, points)
-            fitted = _Fitted(stored, *self._measure(Table.from_definition(stored)(given.x)))
+            columns = wide_definitions(ideal, form, self.modes, shapes, search.metric, points)
+            stored = stacked(columns, self.value_shape)
+            values = Table.from_definition(stored)(given.x).reshape(given.size, -1).T
+            fitted = _Fitted(stored, *self._measure(values))
             enough = 1.001 * least + 64 * form.roundoff * scale
             if fitted.error <= (enough if self.tol is None or least > self.tol else self.tol):
                 break
@@ -193,12 +217,15 @@ class _Fitter:
     def fewest_pieces(self, most: int, tol: float) -> _Fitted:
         """The smallest table that meets `tol`, or else the largest allowed."""
         most = min(most, self.search.most_pieces)
-        failed, met = 0, 1
+        failed, met, before = 0, 1, np.inf
         while (best := self.fit(met, met == most)).error > tol:
-            if met == most:
+            # No number of monotone pieces follows samples that turn, and many are slow to fit.
+            stalled = self.search.shape.direction and met >= 32 and best.error > 0.98 * before
+            if met == most or stalled:
                 return best
             growth = (best.error / tol) ** (1 / (self.search.degree + 1))
-            failed, met = met, min(int(met * np.clip(growth, 2, 8)), most)
+            growth = 2 if self.search.shape.direction else np.clip(growth, 2, 8)
+            failed, met, before = met, min(int(met * growth), most), best.error
         while met - failed > 1 + met // 50:
             middle = (failed + met) // 2
             if (trial := self.fit(middle, thorough=False)).error <= tol:
@@ -231,5 +258,7 @@ class _Fitter:
         metric = self.search.metric
         residuals = (self.given.y - values) * metric.factors(self.given.y)
         unit = _unit(residuals)
-        error = metric.total(residuals / unit) / (np.sqrt(values.size) if metric.squares else 1)
+        error = metric.total(residuals / unit).max() / (
+            np.sqrt(self.given.size) if metric.squares else 1
+        )
         return residuals, float(np.nan_to_num(error * unit, nan=np.inf))

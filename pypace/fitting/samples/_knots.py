@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 from scipy.linalg import lapack
 
-from pypace.fitting._pieces import to_unit_interval
+from pypace.fitting._pieces import Pieces, to_unit_interval
 from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 from pypace.fitting.samples._samples import Samples
 
@@ -36,7 +36,7 @@ class _NormalEquations(NamedTuple):
     basis: Any  # (D+1, N), at the samples
     scale: Floats  # (P, 1): a coefficient over its unknown, so that all pieces weigh alike
     gram: Floats  # (P, D+1, D+1)
-    sides: Floats  # (P, D+1, 1)
+    sides: Floats  # (P, D+1, C)
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,15 @@ class Spline:
         samples, counts, terms = self.samples, self.counts, self.degree + 1
         low, high = self.points[:-1].repeat(counts), self.points[1:].repeat(counts)
         basis = chebyshev.chebvander(to_unit_interval(samples.x, low, high), 2 * self.degree).T
-        weighted = np.vstack([basis, basis[:terms] * samples.y]) * samples.weights
+        weighted = np.vstack([basis, *(basis[:terms] * y for y in samples.y)]) * samples.weights
         sums = np.zeros((counts.size, len(weighted)))
         sums[counts > 0] = np.add.reduceat(weighted, (counts.cumsum() - counts)[counts > 0], 1).T
         scale = np.where(counts > 0, sums[:, 0], samples.weights.min())[:, None] ** -0.5
         k = np.arange(terms)
         gram = (sums[:, k + k[:, None]] + sums[:, abs(k - k[:, None])]) / 2  # of T_i T_j
         gram = gram * scale[..., None] ** 2 + np.diag(4 * EPSILON * (k + 1))
-        return _NormalEquations(basis[:terms], scale, gram, (sums[:, -terms:] * scale)[..., None])
+        sides = (sums[:, len(basis) :] * scale).reshape(counts.size, -1, terms).swapaxes(1, 2)
+        return _NormalEquations(basis[:terms], scale, gram, sides)
 
     @cached_property
     def _jumps(self) -> Floats:
@@ -123,19 +124,31 @@ class Spline:
         return self._solve(self._normal.sides)[0]
 
     @cached_property
+    def _coeffs(self) -> Floats:
+        return self._unknowns.T * self._normal.scale.T
+
+    @property
+    def columns(self) -> list[Pieces]:
+        """Each column's pieces, with no errors filled in."""
+        low, high = self.points[:-1], self.points[1:]
+        return [Pieces(low, high, coeffs.T, np.zeros(low.size)) for coeffs in self._coeffs]
+
+    @cached_property
     def residuals(self) -> Floats:
-        coeffs = (self._unknowns[..., 0] * self._normal.scale).T.repeat(self.counts, axis=1)
-        return np.asarray(self.samples.y - np.einsum("kn,kn->n", coeffs, self._normal.basis))
+        coeffs = self._coeffs.repeat(self.counts, axis=2)
+        return np.asarray(self.samples.y - np.einsum("ckn,kn->cn", coeffs, self._normal.basis))
 
     @cached_property
     def squares(self) -> float:
-        return float(self.samples.weights @ self.residuals**2)
+        return float(np.sum(self.residuals**2 @ self.samples.weights))
 
     @cached_property
     def wildness(self) -> float:
         """0, unless pieces swing far beyond the samples' values in the gaps between them."""
-        swings = np.abs(self._unknowns[:, 1:, 0] * self._normal.scale).sum(axis=1)
-        allowed = _MAX_SWING * self.samples.spread + 1e-9 * abs(self.samples.y[0]) + 1e-300
+        swings = np.abs(self._coeffs[:, 1:]).sum(axis=1).max(axis=0)
+        allowed = (
+            _MAX_SWING * self.samples.spread + 1e-9 * np.abs(self.samples.y[:, 0]).max() + 1e-300
+        )
         return float((swings / allowed - 1).clip(0).sum())
 
     @cached_property
@@ -155,12 +168,15 @@ class Spline:
         """After one step of Levenberg and Marquardt's method.
 
         To first order, moving a knot by d makes the highest continuous derivative jump by d times
-        the next one's jump. So the step is a fit that allows such jumps at a price.
+        the next one's jump. So the step is a fit that allows such jumps at a price. The columns
+        share their knots, so they take the weighted mean of their steps.
         """
-        breaks, widths = self._breaks(self._unknowns)[:, 0, 0], np.diff(self.points)
+        breaks, widths = self._breaks(self._unknowns)[:, 0], np.diff(self.points)
         price = damping * self.squares / widths.size + 1e-300
-        multipliers = self._solve(self._normal.sides, breaks**2 / price)[1][:, -1, 0]
-        steps = -multipliers * breaks / price * np.minimum(widths[:-1], widths[1:]) / 2
+        multipliers = self._solve(self._normal.sides, np.sum(breaks**2, axis=1) / price)[1][:, -1]
+        steps = (
+            -np.sum(multipliers * breaks, axis=1) / price * np.minimum(widths[:-1], widths[1:]) / 2
+        )
         points = self.points.copy()
         points[1:-1] += np.nan_to_num(steps).clip(-_REACH * widths[:-1], _REACH * widths[1:])
         while (starved := self.starved(points) & ~self.starved(self.points)).any():
@@ -179,8 +195,8 @@ class Spline:
         variances = responses.reshape(knots, free, knots, free)[k, :, k]
         breaks = self._breaks(self._unknowns)
         return np.asarray(
-            breaks.swapaxes(1, 2) @ np.linalg.pinv(np.nan_to_num(variances)) @ breaks
-        )[:, 0, 0]
+            np.sum(breaks * (np.linalg.pinv(np.nan_to_num(variances)) @ breaks), (1, 2))
+        )
 
 
 def _counts(x: Floats, points: Floats) -> Indices:
@@ -233,7 +249,9 @@ def grown(spline: Spline, pieces: int) -> Spline:
         if not allowed.any():
             break
         piece = np.arange(new.size).repeat(spline.counts)
-        squares = np.bincount(piece, spline.samples.weights * spline.residuals**2, new.size)
+        squares = np.bincount(
+            piece, spline.samples.weights * np.sum(spline.residuals**2, axis=0), new.size
+        )
         worst = np.argsort(-squares[allowed])[: min(missing, 1 + new.size // 8)]
         spline = spline.on(np.union1d(spline.points, new[allowed][worst]))
     return spline

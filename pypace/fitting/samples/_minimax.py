@@ -29,7 +29,9 @@ class _Trial:
 
     @cached_property
     def sizes(self) -> Floats:
-        return np.asarray(np.abs(self.residuals) * np.sqrt(self.spline.samples.weights) + 1e-300)
+        return np.asarray(
+            np.abs(self.residuals).max(axis=0) * np.sqrt(self.spline.samples.weights) + 1e-300
+        )
 
     @cached_property
     def peaks(self) -> Floats:

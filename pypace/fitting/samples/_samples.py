@@ -15,7 +15,7 @@ _GROWTH = 1.5  # of cells, away from a partition point
 
 @dataclass(frozen=True)
 class Samples:
-    """Values y with positive weights, at ascending x."""
+    """Columns of values y (C, N), at ascending x (N,) with weights (N,)."""
 
     x: Floats
     y: Floats
@@ -27,10 +27,10 @@ class Samples:
 
     @cached_property
     def spread(self) -> float:
-        return float(np.ptp(self.y))
+        return float(np.ptp(self.y, axis=1).max(initial=0))
 
     def __getitem__(self, index: slice | Indices) -> "Samples":
-        return Samples(self.x[index], self.y[index], self.weights[index])
+        return Samples(self.x[index], self.y[:, index], self.weights[index])
 
     def merged(self) -> "Samples":
         """With one weighted mean for each x, which has the same least-squares fits."""
@@ -38,7 +38,7 @@ class Samples:
         if starts.size == self.size:
             return self
         weights = np.add.reduceat(self.weights, starts)
-        means = np.add.reduceat(self.weights * self.y, starts) / weights
+        means = np.add.reduceat(self.weights * self.y, starts, axis=1) / weights
         return Samples(self.x[starts], means, weights)
 
     def cell_starts(self, cells: int, points: Floats, finest: int) -> Indices:
@@ -74,7 +74,8 @@ class Samples:
             if batch.size:
                 own = starts[batch[0] : batch[-1] + 2]
                 parts.append(large[own[0] : own[-1]]._gauss_rules(own - own[0], nodes))
-        joined = Samples(*np.hstack([(part.x, part.y, part.weights) for part in parts]))
+        fields = zip(*((part.x, part.y, part.weights) for part in parts), strict=True)
+        joined = Samples(*map(np.hstack, fields))
         return joined[np.argsort(joined.x, kind="stable")].merged()
 
     def _gauss_rules(self, starts: Indices, nodes: int) -> "Samples":
@@ -82,27 +83,28 @@ class Samples:
         low, high = self.x[starts[:-1], None], self.x[starts[1:] - 1, None]
         counts, k = np.diff(starts), np.arange(nodes)
         unit = (self.x - low.repeat(counts)) / (high - low).repeat(counts)
-        factors = cell_factors(unit, self.y, self.weights, starts, nodes)
-        factors *= np.copysign(1, np.diagonal(factors, axis1=1, axis2=2))[..., None]
+        each = np.array([cell_factors(unit, y, self.weights, starts, nodes) for y in self.y])
+        each *= np.copysign(1, np.diagonal(each, axis1=2, axis2=3))[..., None]
+        factors = each[0]  # they differ only in their last column
         diagonal = np.maximum(factors[:, k, k], 1e-14 * factors[:, :1, 0])
         jacobi = np.zeros((counts.size, nodes, nodes))
         jacobi[:, k, k] = np.diff(factors[:, k, k + 1] / diagonal, prepend=0)
         jacobi[:, k[1:], k[:-1]] = diagonal[:, 1:] / diagonal[:, :-1]
         unit, vectors = np.linalg.eigh(jacobi)
         roots = vectors[:, 0] * diagonal[:, :1]  # of the weights, with either sign
-        y = (factors[:, None, :nodes, -1] @ vectors)[:, 0] / roots
+        y = (each[..., None, :nodes, -1] @ vectors)[..., 0, :] / roots
         x = (low + unit * (high - low)).clip(low, high)
         used = np.abs(vectors[:, 0]) > 1e-8
-        return Samples(x[used], y[used], roots[used] ** 2)
+        return Samples(x[used], y[:, used], roots[used] ** 2)
 
     def extremes(self, count: int, points: Floats, residuals: Floats) -> Indices:
-        """About `count` samples that decide a minimax fit: each cell's two extreme residuals."""
+        """About `count` samples that decide a minimax fit: each cell's extreme residuals (C, N)."""
         if self.size <= 2 * count:
             return np.arange(self.size)
         starts = self.cell_starts(count // 2, points, 1)
         found = []
-        for extreme in (np.minimum, np.maximum):
-            peaks = extreme.reduceat(residuals, starts[:-1]).repeat(np.diff(starts))
-            hits = np.flatnonzero(residuals == peaks)
+        for signed in (residuals.max(axis=0), -residuals.min(axis=0)):
+            peaks = np.maximum.reduceat(signed, starts[:-1]).repeat(np.diff(starts))
+            hits = np.flatnonzero(signed == peaks)
             found.append(hits[np.searchsorted(hits, starts[:-1])])
         return np.union1d(*found)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.polynomial import chebyshev
 
 from pypace.fitting._metrics import LEAST_SQUARES, Metric
 from pypace.fitting._pieces import Pieces, to_unit_interval
@@ -42,7 +43,7 @@ class Search:
     @cached_property
     def _factors(self) -> Floats:
         """What each residual is multiplied by in a minimax fit."""
-        factors = self.samples.weights * self.metric.factors(self.samples.y)
+        factors = self.samples.weights * self.metric.factors(self.samples.y).max(axis=0)
         return np.asarray(factors / factors.max())
 
     @cached_property
@@ -81,12 +82,12 @@ class Search:
         return spline.points
 
     def pieces_on(self, points: Floats) -> Pieces:
-        """The best pieces between these points."""
+        """The best pieces between these points, for samples of one column."""
         pieces = self._fitted(points, self._spline(points).samples, LEAST_SQUARES)
         chosen: Indices = np.zeros(0, np.intp)
         for _ in range(0 if self.metric.squares else 2 * _PASSES):
-            errors = self._errors(pieces)
-            if chosen.size and np.abs(errors).max() <= 1.001 * np.abs(errors[chosen]).max():
+            errors = self._errors([pieces])
+            if chosen.size and np.abs(errors).max() <= 1.001 * np.abs(errors[:, chosen]).max():
                 break
             chosen = np.union1d(chosen, self.samples.extremes(self._count(points), points, errors))
             pieces = self._fitted(points, self.samples[chosen], self.metric)
@@ -94,11 +95,11 @@ class Search:
 
     def _fitted(self, points: Floats, samples: Samples, metric: Metric) -> Pieces:
         """A rough least-squares fit is as good as a full one, and cannot raise `Conflict`."""
-        x, y, weights = samples.x, samples.y, samples.weights
+        x, y, weights = samples.x, samples.y[0], samples.weights
         return fit_spline(points, x, y, weights, self.degree, self.shape, metric, metric.squares)
 
-    def _errors(self, pieces: Pieces) -> Floats:
-        return (self.samples.y - values_at(pieces, self.samples.x)) * self._factors
+    def _errors(self, columns: list[Pieces]) -> Floats:
+        return (self.samples.y - values_at(columns, self.samples.x)) * self._factors
 
     def _count(self, points: Floats) -> int:
         return max(_STAND_INS, _STAND_INS_PER_COEFF * (points.size - 1) * (self.degree + 1))
@@ -122,7 +123,7 @@ class Search:
     def _exchanged(self, best: Spline, pieces: int) -> Spline:
         """Escapes local minima by taking knots from where they do least to where they do most."""
         rng = np.random.default_rng(0)
-        noise = (16 * EPSILON) ** 2 * (best.samples.weights @ best.samples.y**2)
+        noise = (16 * EPSILON) ** 2 * np.sum(best.samples.y**2 @ best.samples.weights)
         for turn in range(_EXCHANGES):
             if best.squares <= noise:
                 break
@@ -145,8 +146,7 @@ class Search:
     def _levelled(self, spline: Spline) -> Floats:
         """The points for a minimax fit, from those of least squares."""
         points, samples = spline.points, self.samples
-        pieces = self._fitted(points, spline.samples, LEAST_SQUARES)
-        chosen = samples.extremes(self._count(points), points, self._errors(pieces))
+        chosen = samples.extremes(self._count(points), points, self._errors(spline.columns))
         weights = self._factors[chosen] ** 2 + 1e-300
         return minimax_points(replace(spline, samples=replace(samples[chosen], weights=weights)))
 
@@ -158,8 +158,9 @@ def _points_at(x: Floats, cuts: Indices, ends: Floats) -> Floats:
     return np.unique(np.hstack([ends, np.where(middle > before, middle, after)]))
 
 
-def values_at(pieces: Pieces, x: Floats) -> Floats:
-    """The piecewise polynomial at each x."""
-    piece = np.searchsorted(pieces.low[1:], x, side="right")
-    t = to_unit_interval(x, pieces.low[piece], pieces.high[piece])
-    return np.asarray(np.polynomial.chebyshev.chebval(t, pieces.coeffs[piece].T, tensor=False))
+def values_at(columns: list[Pieces], x: Floats) -> Floats:
+    """The values (C, N) of piecewise polynomials that share their points."""
+    low, high = columns[0].low, columns[0].high
+    piece = np.searchsorted(low[1:], x, side="right")
+    t = to_unit_interval(x, low[piece], high[piece])
+    return np.array([chebyshev.chebval(t, each.coeffs[piece].T, tensor=False) for each in columns])

@@ -184,6 +184,26 @@ def test_the_plot_shows_the_samples_and_their_residuals(rng):
     pyplot.close("all")
 
 
+@pytest.mark.parametrize("shape", [(1,), (2,), (4, 5)])
+@pytest.mark.parametrize("error", ["l2", "abs", "rel"])
+def test_columns_share_the_corners_of_them_all(error, shape, rng):
+    x = np.linspace(0, 10, 3001)
+    corners = np.abs(x[:, None] - [2.345, 7.001])
+    y = (30 + corners @ rng.uniform(-1, 1, (2, np.prod(shape)))).reshape(-1, *shape)
+    table = fit_samples(x, y, pieces=3, degree=1, error=error, dtype="float64")
+    np.testing.assert_allclose(table.partition_points, [0, 2.345, 7.001, 10], atol=1e-8)
+    np.testing.assert_allclose(table(x), y, atol=1e-8)
+
+
+def test_each_column_meets_tol_and_has_its_own_direction(rng):
+    x = np.linspace(0, 3, 500)
+    y = np.column_stack([np.tanh(4 * x), np.exp(-x * x)]) + rng.normal(0, 1e-3, (x.size, 2))
+    table = fit_samples(x, y, tol=2e-3, smooth=2, monotone=True)
+    assert (np.std(table(x) - y, axis=0) <= 2e-3).all()
+    assert (np.diff(table(np.linspace(0, 3, 10_001)), axis=0) * [1, -1]).min() >= 0
+    assert table.max_error == np.abs(table(x) - y).max()
+
+
 LINE = np.arange(8.0)
 
 
@@ -194,7 +214,7 @@ LINE = np.arange(8.0)
         (np.where(LINE == 5, np.inf, LINE), LINE, {}, r"x\[5\] is inf"),
         (LINE, np.ma.masked_equal(LINE, 2), {}, r"y\[2\] is masked"),
         (LINE, LINE[1:], {}, "x has length 8, but y has length 7"),
-        (LINE, np.ones((8, 2)), {}, r"shape \(8, 2\)"),
+        (np.ones((8, 2)), LINE, {}, r"shape \(8, 2\)"),
         (LINE, LINE, {"weight": LINE[:2]}, "weight has length 2"),
         (LINE, LINE, {"weight": 6 - LINE}, r"weight\[7\] is -1"),
         (LINE, LINE, {"weight": 0 * LINE}, "every weight is zero"),
@@ -207,6 +227,8 @@ LINE = np.arange(8.0)
         (LINE, LINE, {"error": "rel"}, r"y\[0\] is zero"),
         (LINE // 2, LINE, {"tol": 0.1}, r"cannot meet tol=0\.1: the residual is 0\.5"),
         (LINE, LINE**2, {"tol": 0.1, "degree": 1, "pieces": 2}, "cannot meet .* 2 pieces"),
+        (np.arange(999), np.arange(999) % 500, {"tol": 1, "monotone": True}, "cannot meet"),
+        (LINE, np.where(np.eye(8, 2, -5), np.inf, 0), {}, r"y\[5, 0\] is inf"),
         (LINE, LINE, {"continuous": 2}, "smooth"),
         (LINE, LINE, {"smooth": 3, "degree": 3}, "degree of 4"),
         (LINE, LINE, {"monotone": True, "outside": "periodic"}, "periodic"),
