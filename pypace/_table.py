@@ -37,7 +37,8 @@ class Table:
     streams, devices and array libraries.
 
     Args:
-        coeffs: (P, D+1) or flat, highest power first. Their dtype is the table's.
+        coeffs: (P, D+1) or flat, highest power first. Their dtype is the table's. With shape
+            (P, D+1, *V) the table has columns, and its value at each x has shape V.
         partition_points: (P+1,), non-decreasing. Only the outer two may be infinite.
         origins: (P,). Piece i is evaluated at `x - origins[i]`, which keeps a table far from zero
             accurate. Origins that float32 cannot hold make the table float64.
@@ -93,6 +94,8 @@ class Table:
     def __repr__(self) -> str:
         first, last = self.partition_points[[0, -1]]
         parts = [f"pieces={self.pieces}", f"degree={self.degree}", f"dtype={self.dtype!r}"]
+        if value_shape := self.definition.value_shape:
+            parts.insert(2, f"value_shape={value_shape}")
         if self.reduction is None:
             parts += [f"domain=({first:.7g}, {last:.7g})", f"outside={self.outside!r}"]
         else:
@@ -160,7 +163,8 @@ class Table:
                 table's own error amounts to in x, or within rounding if it has none.
 
         Raises:
-            ValueError: The table turns or is flat, by more than its own error explains.
+            ValueError: The table turns or is flat, by more than its own error explains, or it has
+                columns.
 
         >>> Table([[1, 0, 0]], [1, 4]).inverse()([9.0])
         array([3.])
@@ -169,7 +173,7 @@ class Table:
         return self.from_definition(definition, "abs", max_error)
 
     def to_pwpa(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Arguments for `pwpa`: coeffs (N, D+1) in powers of x itself, and points (N+1,).
+        """Arguments for `pwpa`: coeffs (N, D+1, *V) in powers of x itself, and points (N+1,).
 
         The coefficients are float64 where the table's dtype would lose accuracy. N is P, and the
         end pieces extend, unless the mode "clamp" or "zero" adds constant pieces beyond them.
@@ -185,11 +189,12 @@ class Table:
 
     @classmethod
     def from_scipy(cls, spline: Any) -> Table:
-        """A float64 table that is one of SciPy's scalar splines, to rounding.
+        """A float64 table that is one of SciPy's real splines, to rounding.
 
         `spline` is a `PPoly` (such as `CubicSpline`), `BPoly`, `BSpline` or `UnivariateSpline`, or
         the tuple (t, c, k) from `splrep`. The table keeps its extrapolation mode, and its side at
-        every breakpoint. A piece of high degree is split where that keeps digits.
+        every breakpoint. A piece of high degree is split where that keeps digits. The value's axes
+        come last.
 
         >>> from scipy.interpolate import CubicSpline
         >>> Table.from_scipy(CubicSpline([2, 3, 4, 5], [4, 9, 16, 25]))([3.5])
@@ -227,7 +232,7 @@ class Table:
     def plot(self, f: Callable[[Any], Any] | None = None) -> Figure:
         """A matplotlib figure of the table, its points and, against `f`, its error.
 
-        `f` maps a NumPy array (N,) to (N,). A table that comes from `fit` needs none.
+        `f` maps a NumPy array (N,) to (N, *V). A table that comes from `fit` needs none.
 
         >>> figure = Table([[1, 0]], [-1, 1]).plot(np.sin)  # doctest: +SKIP
         """
@@ -254,7 +259,7 @@ class Table:
 
     @property
     def local_coeffs(self) -> NDArray[Any]:
-        """(P, D+1), highest power first, in powers of `x - origins[i]`; bfloat16 as float32."""
+        """(P, D+1, *V), highest power first, in powers of `x - origins[i]`; bfloat16 as float32."""
         return self.definition.coeffs
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _SAMPLES = 1024
 _MAX_MARKED_POINTS = 512
+_MAX_COLUMNS = 32  # that are drawn
 
 
 class Curve(NamedTuple):
@@ -66,7 +68,12 @@ def plot(
         raise ImportError("plotting needs matplotlib: pip install 'pypace[plot]'") from error
 
     x = plot_inputs(definition) if fitted is None or fitted.measured else fitted.x
-    values = evaluate_in_dtype(definition, x).astype(np.float64)
+    if definition.value_shape:
+        coeffs = definition.coeffs.reshape(*definition.coeffs.shape[:2], -1)
+        if (count := coeffs.shape[2]) > _MAX_COLUMNS:
+            title += f", the first {_MAX_COLUMNS} of {count} columns"
+        definition = replace(definition, coeffs=coeffs[..., :_MAX_COLUMNS])
+    values = _columns(evaluate_in_dtype(definition, x))
     if function is not None:
         fitted = Curve(x, np.asarray(function(x.copy()), np.float64))
 
@@ -74,21 +81,28 @@ def plot(
     figure = pyplot.figure(figsize=(8, 2 + 2 * rows), layout="constrained")
     panels = figure.subplots(rows, sharex=True, squeeze=False)[:, 0]
     if fitted is not None:
-        ours = Polynomials.of(definition, "residuals").at(fitted.x) if fitted.measured else values
-        _compare(panels, fitted, ours, relative)
-    panels[0].plot(x, values, color="C0", label="table")
+        ours = Polynomials.of(definition, "residuals").at(fitted.x).T if fitted.measured else values
+        _compare(panels, fitted._replace(y=_columns(fitted.y)), _columns(ours), relative)
+    panels[0].plot(x, values, label="table")
     points = definition.points.astype(np.float64)
     points = points[(points >= x[0]) & (points <= x[-1])]
     if points.size <= _MAX_MARKED_POINTS:
-        panels[0].plot(points, np.interp(points, x, values), ".", color="C1", label="points")
+        for column in values.T:
+            panels[0].plot(points, np.interp(points, x, column), ".", color="0.2", label="points")
         for panel in panels:
             panel.vlines(
                 points, 0, 1, "0.9", lw=0.6, zorder=0, transform=panel.get_xaxis_transform()
             )
     panels[0].set_title(title, fontsize="small", wrap=True)
-    panels[0].legend()
+    lines = {line.get_label(): line for line in reversed(panels[0].lines)}  # one of each kind
+    panels[0].legend(handles=[*lines.values()][::-1])
     panels[-1].set_xlabel("x")
     return figure
+
+
+def _columns(values: NDArray[Any]) -> NDArray[np.float64]:
+    """Values (N, *V) as the columns (N, C) that are drawn."""
+    return values.reshape(len(values), -1)[:, :_MAX_COLUMNS].astype(np.float64)
 
 
 def _compare(panels: Any, fitted: Curve, values: NDArray[np.float64], relative: bool) -> None:
@@ -102,7 +116,7 @@ def _compare(panels: Any, fitted: Curve, values: NDArray[np.float64], relative: 
     else:
         name, style = "error", {"linewidth": 0.8}
         panels[0].plot(fitted.x, fitted.y, color="0.8", linewidth=4, label="function")
-    panels[1].plot(fitted.x, errors, color="C3", **style)
+    panels[1].plot(fitted.x, errors, **style)
     panels[1].set_ylabel(f"relative {name}" if relative else name)
     if fitted.weight is not None:
         weight = np.where(fitted.weight > 0, fitted.weight, np.nan)

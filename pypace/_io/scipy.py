@@ -9,7 +9,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pypace._spec.definition import Definition
 from pypace._spec.floats import Floats
-from pypace._spec.polynomials import Polynomials, split_until_accurate
+from pypace._spec.polynomials import (
+    Polynomials,
+    any_column,
+    split_until_accurate,
+    value_axes_first,
+    value_axes_last,
+)
 from pypace._spec.shapes import require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
 
@@ -41,23 +47,21 @@ def from_scipy(spline: Any) -> Definition:
         )
     if np.iscomplexobj(spline.c):
         raise TypeError(f"the spline has dtype {spline.c.dtype}; expected real values")
-    is_bspline = isinstance(spline, interpolate.BSpline)
-    if value_shape := spline.c.shape[1 if is_bspline else 2 :]:
-        raise ValueError(f"the spline's values have shape {value_shape}; expected scalars")
     extrapolate = spline.extrapolate
     outside = "periodic" if extrapolate == "periodic" else "extend" if extrapolate else "nan"
-    if is_bspline:
+    if isinstance(spline, interpolate.BSpline):
         return _from_bspline(spline.t, spline.c, spline.k, not is_tuple).definition(outside)
 
-    coeffs, points = np.asarray(spline.c, np.float64).T, np.asarray(spline.x, np.float64)
-    require_within_limits(len(coeffs), degree := coeffs.shape[1] - 1)
+    coeffs = value_axes_first(np.asarray(spline.c, np.float64).swapaxes(0, 1))
+    points, degree = np.asarray(spline.x, np.float64), coeffs.shape[-1] - 1
+    require_within_limits(points.size - 1, degree)
     origins = points[:-1]
     if descending := points[0] > points[-1]:
-        coeffs, points, origins = coeffs[::-1], points[::-1], origins[::-1]
+        coeffs, points, origins = coeffs[..., ::-1, :], points[::-1], origins[::-1]
     if isinstance(spline, interpolate.BPoly):
         # Bernstein's basis is that of B-splines whose knots all lie at the piece's two ends.
         knots = sliding_window_view(points, 2).repeat(degree, axis=1)
-        pieces = _from_controls(points, knots, coeffs[:, ::-1] if descending else coeffs)
+        pieces = _from_controls(points, knots, coeffs[..., ::-1] if descending else coeffs)
     else:
         pieces = Polynomials(coeffs, points, origins)
     return (_with_ties_left(pieces, outside) if descending else pieces).definition(outside)
@@ -74,29 +78,29 @@ def _from_bspline(knots: Any, controls: Any, degree: int, keep_ends: bool) -> Po
     return _from_controls(
         np.append(points[piece], points[-1]),
         knots[piece[:, None] + np.arange(1, 2 * degree + 1)],
-        controls[piece[:, None] + np.arange(degree + 1)],
+        value_axes_first(controls[piece[:, None] + np.arange(degree + 1)]),
     )
 
 
 def _from_controls(points: Floats, knots: Floats, controls: Floats) -> Polynomials:
-    """The pieces of a B-spline, from the knots (P, 2D) and control values (P, D+1) around each."""
-    degree = controls.shape[1] - 1
-    sizes = np.abs(controls).max(axis=1)
+    """A B-spline's pieces, from the knots (P, 2D) and control values (*V, P, D+1) around each."""
+    degree = controls.shape[-1] - 1
+    sizes = np.abs(controls).max(axis=-1)
 
     def expand(piece: Indices, origins: Floats) -> NDArray[Any]:
         """De Boor's algorithm, run on polynomials in x - origins rather than on numbers."""
         around = knots[piece].astype(np.longdouble)[..., None]
-        blends = controls[piece].astype(np.longdouble)[..., None]
+        blends = controls[..., piece, :].astype(np.longdouble)[..., None]
         for step in range(degree):
             low, high = around[:, step:degree], around[:, degree : 2 * degree - step]
-            slopes = np.diff(blends, axis=1) / (high - low)
-            values = blends[:, :-1] + slopes * (origins[:, None, None] - low)
-            blends = np.concatenate([slopes, np.zeros_like(low)], axis=2)
+            slopes = np.diff(blends, axis=-2) / (high - low)
+            values = blends[..., :-1, :] + slopes * (origins[:, None, None] - low)
+            blends = np.insert(slopes, step + 1, 0, axis=-1)
             blends[..., 1:] += values
         is_empty = (points[piece] == points[piece + 1]) & (degree > 0)  # SciPy gives 0 there
-        return np.where(is_empty[:, None], 0, blends[:, 0])
+        return np.where(is_empty[:, None], 0, blends[..., 0, :])
 
-    return split_until_accurate(points, expand, lambda piece, _: sizes[piece], points[:-1])
+    return split_until_accurate(points, expand, lambda piece, _: sizes[..., piece], points[:-1])
 
 
 def _with_ties_left(pieces: Polynomials, outside: str) -> Polynomials:
@@ -105,13 +109,13 @@ def _with_ties_left(pieces: Polynomials, outside: str) -> Polynomials:
     low, high = points[[0, -1]]
     if outside != "extend":  # empty pieces at the top serve only to extrapolate
         count = int(np.searchsorted(points, high))
-        coeffs, origins, points = coeffs[:count], origins[:count], points[: count + 1]
+        coeffs, origins, points = coeffs[..., :count, :], origins[:count], points[: count + 1]
     points[1:-1] = np.nextafter(points[1:-1], np.inf)
     points[-1] = max(points[-2:])
     if outside == "periodic":  # SciPy wraps into (low, high], so low itself gets high's value
-        wrapped = np.zeros(coeffs.shape[1])
-        wrapped[-1:] = Polynomials(coeffs, points, origins).at(points[-1:])
-        coeffs, origins = np.vstack([wrapped, coeffs]), np.append(low, origins)
+        wrapped = Polynomials(coeffs, points, origins).at(points[-1:])
+        coeffs, origins = np.insert(coeffs, 0, 0, axis=-2), np.append(low, origins)
+        coeffs[..., :1, -1] = wrapped
         points = np.insert(points, 1, np.nextafter(low, np.inf))
     return Polynomials(coeffs, points, origins)
 
@@ -126,11 +130,12 @@ def to_scipy(definition: Definition) -> Any:
         pieces = pieces.with_pieces_beyond(outside)
         outside = "periodic" if outside == "periodic" else "extend"
     # SciPy forms each power of x by itself, so a zero coefficient cannot keep one from overflowing.
-    highest = np.append(pieces.coeffs[:, :-1].any(axis=0), True).argmax()
-    coeffs, points, _ = pieces._replace(coeffs=pieces.coeffs[:, highest:]).about_left_ends()
-    if (overflows := np.isinf(np.diff(points) ** (coeffs.shape[1] - 1))).any():
+    highest = np.append(any_column(pieces.coeffs[..., :-1] != 0), True).argmax()
+    coeffs, points, _ = pieces._replace(coeffs=pieces.coeffs[..., highest:]).about_left_ends()
+    if (overflows := np.isinf(np.diff(points) ** (coeffs.shape[-1] - 1))).any():
         raise ValueError(
             "SciPy's powers of x would overflow in the piece at "
             f"x = {points[overflows.argmax()]:.6g}; rescale x"
         )
-    return PPoly(coeffs.T, points, {"extend": True, "nan": False}.get(outside, outside))
+    extrapolate = {"extend": True, "nan": False}.get(outside, outside)
+    return PPoly(value_axes_last(coeffs).swapaxes(0, 1), points, extrapolate)

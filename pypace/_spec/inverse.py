@@ -81,6 +81,8 @@ def inverse(
 def _invertible_part(definition: Definition) -> tuple[Polynomials, list[bool]]:
     """The table between finite points, and whether it goes on as a line below and above them."""
     modes, pieces = definition.modes, Polynomials.of(definition, "inverse table")
+    if shape := definition.value_shape:
+        raise ValueError(f"the table's values have shape {shape}; only scalars have an inverse")
     if modes.outside == "periodic":
         raise ValueError("a periodic table repeats its values, so it has no inverse")
     if not (finite := np.isfinite(pieces.coeffs).all(axis=1)).all():

@@ -1,4 +1,7 @@
-"""Piecewise polynomials in float64, and ways to restate them that keep their digits."""
+"""Piecewise polynomials in float64, and ways to restate them that keep their digits.
+
+Here a table's value axes V come first, so that whatever belongs to a piece broadcasts over them.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,30 @@ if TYPE_CHECKING:
 
     Indices = NDArray[np.intp]
 
-# By how much a new form may multiply rounding errors. No spline of degree 5 or less needs more.
-_MAX_GROWTH = 256
+# By how much a new form may multiply rounding errors. The common splines, up to degree 5, never
+# need more than the second figure, so they keep their breakpoints.
+_MAX_GROWTH = 16
+_MAX_GROWTH_AT_LOW_DEGREE = 256
 
 
 def horner(coeffs: NDArray[Any], offsets: ArrayLike) -> NDArray[Any]:
-    """Each row of coeffs (N, D+1) at its offset from the origin. Offsets are (..., N)."""
-    return np.asarray(np.polyval(coeffs.T, np.asarray(offsets)))
+    """The values (*V, ..., N) of coeffs (*V, N, D+1) at offsets (..., N) from their origins."""
+    spread = np.expand_dims(coeffs, tuple(range(-1 - np.ndim(offsets), -2)))
+    return np.asarray(np.polyval(np.moveaxis(spread, -1, 0), np.asarray(offsets)))
+
+
+def any_column(found: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """From (*V, N) to (N,)."""
+    return np.asarray(found.any(axis=tuple(range(found.ndim - 1))))
+
+
+def value_axes_first(coeffs: NDArray[Any]) -> NDArray[Any]:
+    """From a table's (P, D+1, *V) to (*V, P, D+1)."""
+    return np.moveaxis(coeffs, (0, 1), (-2, -1))
+
+
+def value_axes_last(coeffs: NDArray[Any]) -> NDArray[Any]:
+    return np.moveaxis(coeffs, (-2, -1), (0, 1))
 
 
 def magnitude(coeffs: NDArray[Any], offsets: ArrayLike) -> NDArray[Any]:
@@ -37,18 +57,18 @@ def shifted(coeffs: NDArray[Any], origins: Floats, new_origins: ArrayLike) -> ND
     result = coeffs.astype(np.longdouble)
     shift = np.asarray(new_origins, np.longdouble) - origins
     moved = np.flatnonzero(shift)
-    columns, shift = result[moved].T.copy(), shift[moved]
+    columns, shift = np.moveaxis(result[..., moved, :], -1, 0).copy(), shift[moved]
     for stop in range(len(columns) if moved.size else 0, 1, -1):
         for k in range(1, stop):
             columns[k] += columns[k - 1] * shift
-    result[moved] = columns.T
+    result[..., moved, :] = np.moveaxis(columns, 0, -1)
     return result
 
 
 class Polynomials(NamedTuple):
     """A table's pieces without its dtype, modes and limits. The end pieces extend."""
 
-    coeffs: NDArray[Any]
+    coeffs: NDArray[Any]  # (*V, P, D+1)
     points: Floats
     origins: Floats
 
@@ -66,14 +86,20 @@ class Polynomials(NamedTuple):
             below_zero = (inner == 0) & np.signbit(inner)  # the hardware puts +0 above -0
             inner[:] = np.where(below_zero, 0, np.nextafter(inner, np.inf))
         origins = np.zeros(points.size - 1) if definition.origins is None else definition.origins
-        return cls(definition.coeffs.astype(np.float64), points, origins.astype(np.float64))
+        return cls(
+            value_axes_first(definition.coeffs).astype(np.float64),
+            points,
+            origins.astype(np.float64),
+        )
 
     def definition(self, outside: str) -> Definition:
-        return Definition(self.coeffs, self.points, self.origins, "float64", Modes(outside))
+        return Definition(
+            value_axes_last(self.coeffs), self.points, self.origins, "float64", Modes(outside)
+        )
 
     def at(self, x: Floats) -> Floats:
         piece = np.searchsorted(self.points[1:-1], x, side="right")
-        return horner(self.coeffs[piece], x - self.origins[piece])
+        return horner(self.coeffs[..., piece, :], x - self.origins[piece])
 
     def finite_points(self) -> Floats:
         """The points, with an infinite one replaced by a number a little beyond all the others."""
@@ -90,9 +116,9 @@ class Polynomials(NamedTuple):
         """
         if outside in ("extend", "periodic"):
             return self
-        ends, count = self.points[[0, -1]], len(self.coeffs)
-        constants = np.zeros((2, self.coeffs.shape[1]))
-        constants[:, -1] = (
+        ends, count = self.points[[0, -1]], self.origins.size
+        constants = np.zeros_like(self.coeffs[..., [0, 0], :])
+        constants[..., -1] = (
             self.at(ends) if outside == "clamp" else np.nan if outside == "nan" else 0
         )
         below, above = count, count + 1  # the rows of the constants
@@ -107,7 +133,7 @@ class Polynomials(NamedTuple):
         own = np.column_stack([self.points[:-1], np.arange(count)])
         starts, rows = np.vstack([*before, own, *after]).T
         return Polynomials(
-            np.vstack([self.coeffs, constants])[rows.astype(np.intp)],
+            np.concatenate([self.coeffs, constants], axis=-2)[..., rows.astype(np.intp), :],
             np.append(starts, np.inf),
             np.append(self.origins, np.where(np.isfinite(ends), ends, 0))[rows.astype(np.intp)],
         )
@@ -119,11 +145,11 @@ class Polynomials(NamedTuple):
         floor = np.minimum(np.diff(points), 1)
 
         def expand(piece: Indices, x: Floats) -> NDArray[Any]:
-            return shifted(self.coeffs[piece], self.origins[piece], x)
+            return shifted(self.coeffs[..., piece, :], self.origins[piece], x)
 
         def size(piece: Indices, x: Floats) -> Floats:
             distance = np.maximum(np.abs(x - self.origins[piece]), floor[piece])
-            return magnitude(self.coeffs[piece], distance)
+            return magnitude(self.coeffs[..., piece, :], distance)
 
         return split_until_accurate(points, expand, size, self.origins)
 
@@ -138,8 +164,8 @@ def split_until_accurate(
 
     Args:
         points: (P+1,) and finite.
-        expand: Gives the coefficients (N, D+1) of some pieces about some x, in extended precision.
-        size: Gives the scale (N,) of the rounding errors that they had at some x to begin with.
+        expand: Gives the coefficients (*V, N, D+1) of some pieces about some x, in high precision.
+        size: Gives the scale (*V, N) of the rounding errors that they had at some x to begin with.
         least_at: (P,), where each piece's `size` is least.
     """
     piece, low, high = np.arange(points.size - 1), points[:-1], points[1:]
@@ -147,26 +173,27 @@ def split_until_accurate(
     while piece.size:
         coeffs, middle = expand(piece, low), low / 2 + high / 2
         split = np.zeros(piece.size, bool)
+        growth = _MAX_GROWTH_AT_LOW_DEGREE if coeffs.shape[-1] <= 6 else _MAX_GROWTH
         for x in (least_at[piece].clip(low, high), high):
-            split |= magnitude(coeffs, x - low) > _MAX_GROWTH * size(piece, x)
+            split |= any_column(magnitude(coeffs, x - low) > growth * size(piece, x))
         split &= (low < middle) & (middle < high)
-        kept.append((piece[~split], low[~split], coeffs[~split]))
+        kept.append((piece[~split], low[~split], coeffs[..., ~split, :]))
         piece = np.tile(piece[split], 2)
         low, high = np.append(low[split], middle[split]), np.append(middle[split], high[split])
         if piece.size:
-            require_within_limits(count := count + piece.size // 2, coeffs.shape[1] - 1)
-    piece, low, coeffs = (np.concatenate(parts) for parts in zip(*kept, strict=True))
-    order = np.lexsort((low, piece))
-    points = np.append(low[order], points[-1])
-    return Polynomials(in_float64(coeffs[order], np.diff(points), points), points, points[:-1])
+            require_within_limits(count := count + piece.size // 2, coeffs.shape[-1] - 1)
+    pieces, lows, parts = zip(*kept, strict=True)
+    order = np.lexsort((low := np.concatenate(lows), np.concatenate(pieces)))
+    points, coeffs = np.append(low[order], points[-1]), np.concatenate(parts, -2)[..., order, :]
+    return Polynomials(in_float64(coeffs, np.diff(points), points), points, points[:-1])
 
 
 def in_float64(coeffs: NDArray[Any], reach: Floats, near: Floats) -> Floats:
     """Rounds extended coefficients, and refuses those whose overflow or underflow would show."""
     rounded = coeffs.astype(np.float64)
     allowed = 4 * FORMATS["float64"].roundoff * magnitude(coeffs, reach) + FORMATS["float64"].least
-    overflowed = (np.isinf(rounded) & np.isfinite(coeffs)).any(axis=1)
-    if (lost := overflowed | (magnitude(rounded - coeffs, reach) > allowed)).any():
+    overflowed = (np.isinf(rounded) & np.isfinite(coeffs)).any(axis=-1)
+    if (lost := any_column(overflowed | (magnitude(rounded - coeffs, reach) > allowed))).any():
         raise ValueError(
             f"the piece at x = {near[lost.argmax()]:.6g} needs coefficients beyond float64's "
             "range; rescale x or the values"

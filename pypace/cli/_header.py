@@ -14,11 +14,13 @@ from pypace._table import Table
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_CALL = "pace_evaluate_contiguous(&table, {}, count, x, y, NULL);"
+_CALL_WITH_COLUMNS = "pace_evaluate(&table, &x, NULL, &y, NULL);  // y has a last axis of columns"
 _HEADER = """\
 /* Written by `pypace export`: {summary}
  *
  *   pace_table table = {name}_table();
- *   pace_evaluate_contiguous(&table, {dtype}, count, x, y, NULL);
+ *   {call}
  */
 #ifndef PYPACE_EXPORT_{name}_H
 #define PYPACE_EXPORT_{name}_H
@@ -50,24 +52,20 @@ def c_identifier(text: str) -> str:
 def c_header(table: Table, name: str) -> str:
     """A C99 header that defines `<name>_table()`. The name is from `c_identifier`."""
     definition = table.definition
+    if not definition.coeffs.size:
+        raise ValueError(f"the table's values have shape {table.value_shape}; C has no empty array")
     arrays = {
         "coeffs": (definition.coeffs, table.dtype),
         "points": (definition.points, definition.points.dtype.name),
     }
     if definition.origins is not None:
         arrays["origins"] = (definition.origins, definition.origins.dtype.name)
-    members = {
-        "pieces": table.pieces,
-        "degree": table.degree,
-        **{field: field for field in arrays},
-        "coeffs_dtype": f"PACE_{table.dtype.upper()}",
-        "points_dtype": f"PACE_{definition.points.dtype.name.upper()}",
-        **definition.modes.in_c(),
-    }
+    members = {**definition.description.in_c(), **{field: field for field in arrays}}
+    call = _CALL_WITH_COLUMNS if table.value_shape else _CALL.format(members["coeffs_dtype"])
     return _HEADER.format(
         summary=repr(table),
         name=name,
-        dtype=members["coeffs_dtype"],
+        call=call,
         arrays="\n".join(_array(field, *array) for field, array in arrays.items()),
         fields="\n".join(
             f"  table.{field} = {_literal(value)};" for field, value in members.items()
@@ -91,7 +89,7 @@ def _array(name: str, values: NDArray[Any], dtype: str) -> str:
     else:
         c_type, suffix = ("float", "f") if dtype == "float32" else ("double", "")
         items = [_literal(number, suffix) for number in values.ravel().tolist()]
-    per_line = values.shape[1] if values.ndim == 2 else 4
+    per_line = values.shape[-1] if values.ndim > 1 else 4
     lines = (", ".join(items[at : at + per_line]) + "," for at in range(0, len(items), per_line))
     body = textwrap.indent("\n".join(lines), " " * 6)
     return f"  static const {c_type} {name}[{len(items)}] = {{\n{body}\n  }};"

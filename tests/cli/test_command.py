@@ -28,6 +28,17 @@ int main(void) {{
   return fwrite(y, {size}, count, stdout) != count;
 }}
 """
+PROGRAM_WITH_COLUMNS = """
+#include <stdio.h>
+#include "table.h"
+int main(void) {
+  double inputs[] = {0.5, 1.5}, values[8];
+  int64_t shape[] = {2, 4};
+  pace_table table = table_table();
+  pace_array x = {inputs, PACE_FLOAT64, 1, shape, NULL}, y = {values, PACE_FLOAT64, 2, shape, NULL};
+  return pace_evaluate(&table, &x, NULL, &y, NULL) || fwrite(values, 8, 8, stdout) != 8;
+}
+"""
 
 
 @pytest.fixture
@@ -112,6 +123,14 @@ def test_any_name_becomes_a_plain_identifier(text, name, command, tmp_path):
     source = tmp_path / "main.c"
     source.write_text(PROGRAM.format(name=name, size=8))
     assert compile_against_libpace(source, tmp_path).exists()
+
+
+def test_a_header_holds_a_tables_columns(command, tmp_path, rng):
+    (table := pypace.Table(rng.normal(size=(2, 3, 2, 2)), [0, 1, 2], origins=[0, 1])).save("t.json")
+    assert command("export t.json -o table.h")[0] == 0
+    (source := tmp_path / "main.c").write_text(PROGRAM_WITH_COLUMNS)
+    output = subprocess.check_output([compile_against_libpace(source, tmp_path)])
+    assert output == table([0.5, 1.5]).tobytes()
 
 
 def test_the_inline_format_is_the_tables_source(command):

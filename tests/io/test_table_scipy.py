@@ -114,10 +114,7 @@ def test_integrals_and_roots_of_a_fit():
 @pytest.mark.parametrize(
     ("spline", "error", "message"),
     [
-        (interpolate.CubicSpline(X, np.column_stack([Y, Y])), ValueError, r"shape \(2,\)"),
-        (interpolate.make_interp_spline(X, np.column_stack([Y, Y])), ValueError, r"shape \(2,\)"),
         (PPoly(JUMPY * 1j, X), TypeError, "complex"),
-        (interpolate.splprep([X, Y], s=0)[0], ValueError, r"shape \(2,\)"),
         (interpolate.BPoly(JUMPY**2, X * 1e-200), ValueError, "beyond float64's range"),
         (interpolate.BPoly(JUMPY**2, X * 1e200), ValueError, "beyond float64's range"),
         (np.sin, TypeError, "PPoly"),
