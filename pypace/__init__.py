@@ -35,7 +35,7 @@ __all__ = [
 
 __version__ = _VERSION
 
-_pwpa = pwpa_base  # torchPACE's name
+_pwpa = pwpa_base  # This is torchPACE's name for it.
 
 # Imported on first use, which keeps SciPy and the frameworks out of `import pypace`.
 _LAZY_FUNCTIONS = {"fit": "pypace.fitting", "fit_samples": "pypace.fitting"}

@@ -13,7 +13,7 @@ __all__ = ["Library", "View", "library_of", "stream_of"]
 
 _KNOWN = (
     ("numpy", "ndarray"),
-    ("numpy", "generic"),  # its newest scalars offer DLPack too
+    ("numpy", "generic"),  # NumPy's newest scalars offer DLPack too.
     ("torch", "Tensor"),
     ("cupy", "ndarray"),
     ("jax", "Array"),
@@ -33,7 +33,8 @@ def library_of(value: Any) -> Library:
     library = _by_type.get(type(value))
     if library is None:
         library = importlib.import_module(f"{__name__}.{_adapter_name(value)}").LIBRARY
-        if library.name != "dlpack":  # those may be classes made on the fly, without number
+        # Other producers may make any number of classes on the fly, so those are not kept.
+        if library.name != "dlpack":
             _by_type[type(value)] = library
     return library
 
@@ -43,7 +44,7 @@ def stream_of(stream: Any) -> Stream:
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         _version, handle = protocol() if callable(protocol) else protocol
-    else:  # PyTorch's and CuPy's streams from before that protocol, or a number
+    else:  # It is a number, or a PyTorch or CuPy stream from before that protocol.
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not hasattr(handle, "__index__"):
         raise TypeError(

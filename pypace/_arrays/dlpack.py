@@ -37,7 +37,7 @@ _stream: ContextVar[int | None] = ContextVar("pypace_stream", default=None)
 def _export(array: Any, **options: Any) -> Any:
     try:
         return array.__dlpack__(max_version=(1, 0), **options)
-    except (TypeError, NotImplementedError):  # a producer from before DLPack 1.0
+    except (TypeError, NotImplementedError):  # The producer is older than DLPack 1.0.
         return array.__dlpack__(**options)
 
 
@@ -111,8 +111,8 @@ class DLPack(Library):
             steps = [tensor.strides[d] for d in range(tensor.ndim)]
         else:
             steps = list(itertools.accumulate(shape[::-1], operator.mul, initial=1))[-2::-1]
-        # In wrapping 64-bit arithmetic, which mends producers that divide a negative stride
-        # as if it were unsigned.
+        # Some producers divide a negative stride as if it were unsigned. Wrapping around at
+        # 64 bits undoes that.
         strides = tuple(ctypes.c_int64(step * (tensor.dtype.bits // 8)).value for step in steps)
         if not tensor.data and 0 not in shape:
             raise ValueError(f"{name} has shape {shape} but exports no memory")

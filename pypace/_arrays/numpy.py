@@ -27,7 +27,7 @@ def _contiguous_address(array: NDArray[Any]) -> int:
     return int(_cast(_ADDRESS, _from_buffer(_BYTES, array)))
 
 
-@functools.lru_cache(maxsize=64)  # NumPy takes microseconds for it.
+@functools.lru_cache(maxsize=64)  # NumPy takes microseconds to name a dtype.
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return str(dtype)
 
@@ -61,7 +61,7 @@ def refuse_more_than_numbers(value: Any, name: str) -> None:
     kind, package = type(value).__name__, type(value).__module__.partition(".")[0]
     if package == "jax":  # Its literals are NumPy subclasses that hold plain numbers.
         return
-    if package in ("pandas", "xarray"):  # Any label is an attribute there.
+    if package in ("pandas", "xarray"):  # A column named `unit` is an attribute there.
         dtypes = value.dtypes if kind == "DataFrame" else [getattr(value, "dtype", None)]
         is_nullable = any(hasattr(dtype, "na_value") for dtype in dtypes)
         missing: Any = is_nullable and np.any(value.isna())

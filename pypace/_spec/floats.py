@@ -16,7 +16,7 @@ _EXPONENT_BITS = 0x7FF << 52
 @dataclass(frozen=True)
 class Format:
     name: str
-    bits: int  # of the significand
+    bits: int  # This is the width of the significand.
     max_exponent: int
 
     @property

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 # From its bits, because arithmetic or a literal could give 0 at import.
 LEAST_DOUBLE: float = struct.unpack("d", struct.pack("Q", 1))[0]
-_ENVIRONMENT_BYTES = 256  # more than any fenv_t
+_ENVIRONMENT_BYTES = 256  # This is more than any fenv_t takes.
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class _Packing:
     dtype: str
     bits: int
     fraction_bits: int
-    marker: int = 0  # set in every compared word
+    marker: int = 0  # These bits are set in every compared word.
 
     def pack(self, values: Any, compared: bool) -> Words:
         raw = to_bits(round_to(values, self.dtype), self.dtype).view(f"u{self.bits // 8}")

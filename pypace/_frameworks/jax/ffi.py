@@ -37,14 +37,14 @@ def register(function: str) -> None:
 @functools.cache
 def _gpus() -> tuple[int, ...]:
     """The ordinals that a program may run on; 0 for one that is lowered for another machine."""
-    build_info()  # starts libpace's CUDA runtime, which is best not left to a graph capture
+    build_info()  # This starts libpace's CUDA runtime, so that no graph capture has to.
     ordinals = [d.local_hardware_id for d in jax.local_devices() if d.platform == "gpu"]
     return tuple(ordinal or 0 for ordinal in ordinals) or (0,)
 
 
 def _workspace_bytes(call: Call, table: Any, x: Any, context: Any) -> int:
     table = ffi.new("pace_table*", table[0])
-    table.plan = "coeffs" not in call.operands  # Only whether there is one counts.
+    table.plan = "coeffs" not in call.operands  # Only whether there is a plan counts.
     shape = x.shape[call.batch :]
     if any(map(jax.export.is_symbolic_dim, shape)):
         width = shape[-1] if call.operation.on_rows and call.sums else 1

@@ -49,7 +49,8 @@ def with_aligned_types(function: Callable[[Operands], Any], operands: Operands) 
     for name, type_ in types.items():
         whole = type_.sharding.spec.update(partitions=[None] * type_.ndim)
         sharding = target if name in like_x else type_.sharding.update(spec=whole)
-        if type_.sharding.spec.reduced - sharding.spec.reduced:  # Its gradient would be multiplied.
+        # The gradient of such an array would come out multiplied by the number of devices.
+        if type_.sharding.spec.reduced - sharding.spec.reduced:
             raise ValueError("x and gate must be marked as reduced along the same mesh axes")
         if sharding.spec != type_.sharding.spec:
             operands = operands | {name: jax.sharding.reshard(operands[name], sharding)}

@@ -66,7 +66,7 @@ def is_watched() -> bool:
         or function_modes()
         or is_transforming()
         or is_jit_tracing()
-        or getattr(forward_ad, "_current_level", 0) >= 0  # A call would show in the time.
+        or getattr(forward_ad, "_current_level", 0) >= 0  # It is quicker than calling a helper.
     )
 
 

@@ -90,7 +90,7 @@ def may_be_fused(source: Source) -> bool:
 
 @not_traced
 def _is_exporting() -> bool:
-    """Traced by the Dynamo of PyTorch 2.11, PyTorch's own function is always true."""
+    """In PyTorch 2.11 `is_exporting` is always true if Dynamo traces it, so it must not."""
     return torch.compiler.is_exporting()
 
 
