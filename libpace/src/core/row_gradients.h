@@ -14,13 +14,13 @@ class SoftmaxGradient {
   enum { kWeights, kGradWeights, kSlopes, kGradSlopes, kTies, kSums };
   using Sums = T[kSums];
 
-  // `slope` is the weight's derivative.
-  PACE_HD static void add(Sums& sums, T weight, T slope, T grad, bool is_greatest) {
+  // `slope` is the weight's derivative. The caller counts the ties, the columns where x is
+  // greatest.
+  PACE_HD static void add(Sums& sums, T weight, T slope, T grad) {
     sums[kWeights] += weight;
     sums[kGradWeights] = fused(grad, weight, sums[kGradWeights]);
     sums[kSlopes] += slope;
     sums[kGradSlopes] = fused(grad, slope, sums[kGradSlopes]);
-    sums[kTies] += is_greatest ? T(1) : T(0);
   }
 
   PACE_HD SoftmaxGradient(const Sums& sums, T scale, T scale_slope)

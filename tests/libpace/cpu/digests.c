@@ -156,6 +156,12 @@ static void rows(const pace_table* exp, pace_dtype dtype, int height, int width)
                              : pace_rms_norm(&rsqrt, &xs, 0, 1e-5, &got, 0));
     report("rows", got.data, dtype, count);
   }
+  const pace_array grad_weight = {last(expected, dtype, width), dtype, 1, shape + 1, 0};
+  succeed(pace_softmax_backward(exp, &reciprocal, &xs, &xs, 1, &got, 0));
+  report("softmax backward", got.data, dtype, count);
+  succeed(pace_layer_norm_backward(&rsqrt, &xs, &weight, 0, &xs, 1e-5, &got, &grad_weight, 0, 0));
+  report("norm backward", got.data, dtype, count);
+  report("norm's weight", grad_weight.data, dtype, width);
 }
 
 int main(void) {

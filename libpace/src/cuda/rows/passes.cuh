@@ -155,7 +155,7 @@ PACE_DEVICE void softmax_backward(Share& share, const Exp& exp, const Reciprocal
   const auto add = [&](auto span, Values& slope, typename Gradient::Sums& sums) {
     Values weight, grad;
     const uint32_t ties = weigh(span, weight, slope, grad);
-    PACE_EACH(e, Share::kSize) Gradient::add(sums, weight[e], slope[e], grad[e], false);
+    PACE_EACH(e, Share::kSize) Gradient::add(sums, weight[e], slope[e], grad[e]);
     sums[Gradient::kTies] += __popc(ties);
     return ties;
   };
