@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch import _private
 
 _OPERATORS = {
     **{name: name for name in ("exp", "rsqrt", "reciprocal", "softplus")},
@@ -25,7 +25,7 @@ def widens(function: str, x: torch.Tensor) -> bool:
         and torch.is_autocast_enabled("cuda")
         and x.dtype in (torch.float16, torch.bfloat16)
         and function in _OPERATORS
-        and private.gpu_autocast_widens(_OPERATORS[function])
+        and _private.gpu_autocast_widens(_OPERATORS[function])
     )
 
 

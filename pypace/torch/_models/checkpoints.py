@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch import _private
 
 ENTRY_NAME = "_pace_entry_"
 """Part of the name of each frame in which a module's scope is entered."""
@@ -50,11 +50,11 @@ def carry(frame: FrameType | None, resumer: Callable[[], Resume]) -> bool:
             # Reentrant checkpoints, other libraries' and reversible layers are autograd Functions.
             if code.co_argcount and code.co_varnames[0] != "self":
                 _prepare_backward(frame.f_locals.get(code.co_varnames[0]), resumer)
-        elif code.co_filename in private.CHECKPOINTING_FILES:
-            for checkpoint in private.checkpoints_in(frame):
+        elif code.co_filename in _private.CHECKPOINTING_FILES:
+            for checkpoint in _private.checkpoints_in(frame):
                 if not isinstance(checkpoint.recompute_fn, _Rerun):
                     checkpoint.recompute_fn = _Rerun(checkpoint.recompute_fn, resumer())
-        elif private.runs_compiled_graph(frame):
+        elif _private.runs_compiled_graph(frame):
             return False
         frame = frame.f_back
     return True

@@ -20,8 +20,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from pypace._frameworks.torch import _private_models as private
-from pypace._frameworks.torch._private import is_forward_mode_enabled
+from pypace._frameworks.torch import _private
 from pypace._runtime.compilers import not_compiled
 from pypace.torch._models import checkpoints
 from pypace.torch._models.mode import NOT_COMPILED, Mode, resumer
@@ -61,10 +60,10 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name, scopes = self.module, self.name, self.lasting
-        mode: Mode | None = private.innermost_function_mode(Mode)
+        mode: Mode | None = _private.innermost_function_mode(Mode)
         if not scopes and thread.blocks:
             if is_dynamo_compiling():
-                private.break_graph(NOT_COMPILED)
+                _private.break_graph(NOT_COMPILED)
                 return not_compiled(type(self).__call__)(self, *args, **kwargs)
             scopes = _scopes_in_blocks(module, mode)
         if self.own is None and name == "forward" and len(args) + len(kwargs) == 1:
@@ -75,7 +74,7 @@ class Entry:
         if not scopes or (self.samples and mode is None):
             return method(*args, **kwargs)
         if self.has_fast_path and is_dynamo_compiling() and not module.training:
-            method = functools.partial(private.off_the_fast_path, method)
+            method = functools.partial(_private.off_the_fast_path, method)
 
         is_outermost = mode is None
         if mode is None:
@@ -154,7 +153,7 @@ def _scopes_in_blocks(module: nn.Module, mode: Mode | None) -> tuple[Scope, ...]
     key = id(module)
     scopes = [block.scopes[key] for block in thread.active_blocks() if key in block.scopes]
     # A reentrant checkpoint turns gradients off, but forward mode too, which `no_grad` does not.
-    if mode is not None and (torch.is_grad_enabled() or not is_forward_mode_enabled()):
+    if mode is not None and (torch.is_grad_enabled() or not _private.is_forward_mode_enabled()):
         mode.has_gradients = True
     # The blocks may be over by the time that a checkpoint calls the module again.
     if scopes and (mode is None or mode.has_gradients):
@@ -184,7 +183,7 @@ def _is_hub_class(base: type) -> bool:
 
 def needs_scope(module: nn.Module) -> bool:
     is_plain = type(module) in _PLAIN_CLASSES and "forward" not in vars(module)
-    return not (is_plain or private.is_compiled_wrapper(module) or private.is_script(module))
+    return not (is_plain or _private.is_compiled_wrapper(module) or _private.is_script(module))
 
 
 def install(module: nn.Module) -> list[Entry]:
@@ -213,7 +212,7 @@ class Block:
     def entered(self, alone: bool = False) -> Iterator[None]:
         """Puts the calling thread in the block. `alone` sets the blocks around it aside."""
         # A checkpoint around the block will enter it again by itself.
-        mode = private.innermost_function_mode(Mode)
+        mode = _private.innermost_function_mode(Mode)
         if not is_dynamo_compiling():
             checkpoints.carry(sys._getframe(), functools.partial(resumer, mode))
         with within((self, *(() if alone else thread.active_blocks())), False):

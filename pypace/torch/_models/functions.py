@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch import _private
 from pypace._runtime.compilers import not_traced
 from pypace.torch._models.rules import RULES
 
@@ -76,7 +76,7 @@ def identify(function: Callable[..., Any]) -> tuple[str, str, bool]:
 @functools.lru_cache(maxsize=4096)
 def _identify(function: Callable[..., Any]) -> tuple[str, str, bool]:
     spelled = getattr(function, "__name__", "").partition(".")[0]
-    namespace = private.operator_namespace(function)
+    namespace = _private.operator_namespace(function)
     if namespace == "pypace":
         return spelled, OTHER, False
     if namespace == "higher_order":

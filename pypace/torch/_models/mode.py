@@ -14,7 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch import _private
 from pypace._runtime.compilers import not_compiled, not_traced
 from pypace.torch._models import autocast, checkpoints, functions
 from pypace.torch._models.functions import argument, identify
@@ -60,7 +60,7 @@ class Mode(TorchFunctionMode):
     def __init__(self, scopes: tuple[Scope, ...], method: str) -> None:
         super().__init__()
         if is_dynamo_compiling():
-            private.show_factories_to_modes()
+            _private.show_factories_to_modes()
         self.scopes, self.method = scopes, method
         self.marks: Marks | None = None
         self.has_gradients = torch.is_grad_enabled()
@@ -112,11 +112,11 @@ class Mode(TorchFunctionMode):
 
     def aside(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls a function whose own calls are not the model's."""
-        if not is_dynamo_compiling() and private.pop_if_innermost(self):
+        if not is_dynamo_compiling() and _private.pop_if_innermost(self):
             try:
                 return function(*args)
             finally:
-                private.push_function_mode(self)
+                _private.push_function_mode(self)
         scopes, self.scopes = self.scopes, ()
         try:
             return function(*args)
@@ -163,7 +163,7 @@ class Mode(TorchFunctionMode):
             if function[1] == functions.OPAQUE:  # PyTorch compiles these even if nobody asks.
                 self.hidden = (*self.hidden, function[0])
                 return None
-            private.break_graph(NOT_COMPILED)
+            _private.break_graph(NOT_COMPILED)
             return not_compiled(Mode._replace)(self, func, function, args, kwargs)
 
         name, args, kwargs = amounts_to

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from pypace._frameworks.torch import _private
-from pypace._frameworks.torch import _private_models as private
 from pypace._runtime.compilers import not_traced
 from pypace.torch._models import autocast
 from pypace.torch._models.settings import ACTIVATIONS
@@ -196,7 +195,7 @@ def _attention(
     call.function, call.inputs = "softmax", lambda: _scores(query, key, scale, enable_gqa)
     if y.ndim != 4 or torch.compiler.is_compiling() or y.shape[2] == 1:
         return y
-    order = private.attention_layout(query, key, value, *options)
+    order = _private.attention_layout(query, key, value, *options)
     return y.permute(order).contiguous().movedim((0, 1, 2, 3), order)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pypace._frameworks.torch._private_models import is_script
+from pypace._frameworks.torch._private import is_script
 
 
 def scripts_in(module: torch.nn.Module, name: str) -> list[str]:

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pypace._frameworks.torch import _private_models as private
+from pypace._frameworks.torch import _private
 
 if TYPE_CHECKING:
     from pypace.torch._models.entries import Block
@@ -23,7 +23,7 @@ class _Thread(threading.local):
 
     def active_blocks(self) -> tuple[Block, ...]:
         """The blocks, but none in a backward pass inside them: what that recomputes has its own."""
-        return self.blocks if self.backward_pass == private.backward_pass_id() else ()
+        return self.blocks if self.backward_pass == _private.backward_pass_id() else ()
 
 
 thread = _Thread()
@@ -38,5 +38,5 @@ def within(blocks: tuple[Block, ...], is_recomputing: bool) -> Iterator[None]:
             stack.enter_context(block.installed())
         stack.callback(vars(thread).update, before)
         thread.blocks, thread.is_recomputing = blocks, is_recomputing
-        thread.backward_pass = private.backward_pass_id()
+        thread.backward_pass = _private.backward_pass_id()
         yield
