@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypace._frameworks.torch._private import is_transforming
+from pypace._frameworks.torch._private import in_forward_mode, is_transforming
 
 Function = Callable[..., tuple[Tensor, ...]]
 """It takes tensors or None, and is deterministic."""
@@ -20,7 +20,7 @@ Function = Callable[..., tuple[Tensor, ...]]
 
 def recomputed(function: Function, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     """`function(*tensors)`, of which autograd keeps only the tensors."""
-    if torch.autograd.forward_ad._current_level >= 0 or not torch.is_grad_enabled():
+    if in_forward_mode() or not torch.is_grad_enabled():
         return function(*tensors)
     return _Recomputed.apply(function, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
