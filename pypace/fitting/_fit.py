@@ -52,7 +52,7 @@ def fit(
     Args:
         f: A callable written for NumPy, `math`, SciPy or PyTorch, or a name: gelu, gelu_tanh, silu,
             sigmoid, tanh, erf, softplus, mish, elu, relu, leaky_relu, hardswish, exp, reciprocal,
-            sqrt or rsqrt.
+            sqrt or rsqrt. A callable that gives (N, *V) for N inputs makes a table with columns.
         domain: (a, b); f is never called beyond it. Without one, a name is fitted on the whole
             real line, with asymptotic tails or range reduction.
         pieces: At most this many: 16 by default, and with `tol` a cap.

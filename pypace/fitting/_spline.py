@@ -78,7 +78,10 @@ def fit_spline(
             rises = share * np.minimum(spans, error / heaviest) * ~shape.is_tail(low.size)
             firmer = replace(system, above=inequalities(rises))
             trial = firmer.least_squares(np.ones(x.size), unknowns)
-            if firmer.broken_unknown(trial) is None and np.abs(firmer.residual(trial)).max() < 1.1 * error:
+            if (
+                firmer.broken_unknown(trial) is None
+                and np.abs(firmer.residual(trial)).max() < 1.1 * error
+            ):
                 system, unknowns = firmer, trial
                 break
     can_conflict = equal.sides.size or np.isfinite(shape.bounds).any()

@@ -135,7 +135,9 @@ class _Search:
 
     def run(self, degree: int, form: Format) -> Fitted | Shortfall:
         task, shape = self.task, self.fitter.shape
-        limit = min(self.cap or MAX_PIECES, MAX_COEFFS // (degree + 1))
+        limit = min(
+            self.cap or MAX_PIECES, MAX_COEFFS // ((degree + 1) * self.fitter.source.columns)
+        )
         if not isinstance(task.partition, str):
             fitted = self.fitter.fit(limit, degree, form)
             return fitted if self.record(fitted) else self._blame(fitted) or Shortfall.PIECES

@@ -78,6 +78,7 @@ class Source:
             return self._in_batches(x) if self.columns == 1 else self._recall(x.tobytes())
         new = [point for point in np.unique(x).tolist() if point not in self._known]
         self._spend(len(new))
+        self._known.update(dict.fromkeys(new, np.full(self.columns, np.nan)))  # in case f raises
         self._known.update(zip(new, self._in_batches(np.array(new)), strict=True))
         return np.array([self._known[point] for point in x.tolist()]).reshape(-1, self.columns)
 

@@ -1,6 +1,6 @@
 """The user's weight, sampled once on a mesh that closes in on its spikes and steps."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -24,6 +24,7 @@ class Weight:
 
     x: Floats
     values: Floats
+    _floored: dict[float, "Weight"] = field(default_factory=dict, init=False)
 
     @cached_property
     def _sums(self) -> tuple[Floats, Floats]:
@@ -78,10 +79,12 @@ class Weight:
         return np.unique(self.x[np.hstack([*found, self.values.argmax()])])
 
     def root(self) -> "Weight":
-        return replace(self, values=np.sqrt(self.values))
+        return Weight(self.x, np.sqrt(self.values))
 
     def floored(self, least: float) -> "Weight":
-        return replace(self, values=np.maximum(self.values, least))
+        if least not in self._floored:
+            self._floored[least] = Weight(self.x, np.maximum(self.values, least))
+        return self._floored[least]
 
 
 def sample_weight(source: Source) -> Weight:
