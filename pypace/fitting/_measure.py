@@ -61,6 +61,8 @@ class Gauge:
         if suspects[0].max() > 1.02 * ideal_error and self.form.name == self.definition.dtype:
             # Rounding errors peak where several happen to add up. Rarer inputs still exceed the
             # worst one seen, by less than it exceeds the other suspects.
+            even = np.linspace(self.low, self.high, 16 * _EVEN_INTERVALS + 1)
+            suspects = _worst(np.hstack([suspects, self._scatter(even, 8, rng)]))
             suspects = self._zoom(suspects, _ZOOM_ON_ROUNDING, 96, rng)
             worst = suspects[0].max()
             unseen = min(np.ptp(suspects[0]) / 2, (worst - ideal_error) / 12)

@@ -12,6 +12,8 @@ import scipy
 
 from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 
+_MAX_WORK = 2e9  # of one dense solve; storing the pieces mends what that leaves broken
+
 
 def largest_by_group(values: Floats, group: Indices, groups: int) -> Floats:
     largest = np.zeros(groups)
@@ -123,6 +125,8 @@ class System:
             # Mending one row tends to break the next tight one, so take ever more of those too.
             near = scipy.ndimage.maximum_filter1d(broken, 2 ** min(attempt, 10) + 1)
             active = np.union1d(active, np.flatnonzero(near & peaks & (misses > -misses.max())))
+            if active.size**2 * start.size > _MAX_WORK:
+                break
             columns = divided(self.above.rows[active].T.toarray())
             lengths = np.linalg.norm(columns, axis=0)
             columns -= fixed @ (fixed.T @ columns)
