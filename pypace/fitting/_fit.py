@@ -124,6 +124,7 @@ def fit(
         if tol is None:
             assert pieces is not None
             assert degree is not None
+            require_within_limits(pieces, degree, fitter.source.columns)
             search = partial(fitter.best_fit, pieces, degree, forms)
         else:
             search = partial(meet_tolerance, fitter, tol, pieces, degree, forms)

@@ -12,7 +12,7 @@ import scipy
 
 from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 
-_MAX_WORK = 2e9  # of one dense solve; storing the pieces mends what that leaves broken
+_MAX_DENSE = 1 << 21  # entries of a matrix; storing the pieces mends what this leaves broken
 
 
 def largest_by_group(values: Floats, group: Indices, groups: int) -> Floats:
@@ -125,7 +125,7 @@ class System:
             # Mending one row tends to break the next tight one, so take ever more of those too.
             near = scipy.ndimage.maximum_filter1d(broken, 2 ** min(attempt, 10) + 1)
             active = np.union1d(active, np.flatnonzero(near & peaks & (misses > -misses.max())))
-            if active.size**2 * start.size > _MAX_WORK:
+            if active.size * start.size > _MAX_DENSE:
                 break
             columns = divided(self.above.rows[active].T.toarray())
             lengths = np.linalg.norm(columns, axis=0)
