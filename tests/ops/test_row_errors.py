@@ -61,5 +61,5 @@ def test_bad_eps(tables, eps):
 
 
 def test_no_axis_to_normalise(tables):
-    with pytest.raises(ValueError, match="no dimensions"):
+    with pytest.raises(ValueError, match="axis -1 is out of bounds"):
         pypace.layer_norm(np.float32(1), rsqrt=tables["rsqrt"])

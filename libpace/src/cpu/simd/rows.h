@@ -83,6 +83,9 @@ PACE_INLINE T factor_of(const CpuTable<T>& exp) {
 // The reciprocal, or the rsqrt if `root`, of a batch of sums or variances.
 template <class T>
 PACE_STAGE void scale_batch(const CpuTable<T>& table, bool root, const Batch<T>& x, Batch<T>& y) {
+  // The usual table takes any input as it is, and short rows would notice the search for others.
+  if (table.switches.mode >= Mode::kExp && !table.switches.hardware)
+    return evaluate_batches(table, x, kBatch, y);
   ScaledInputs<T, kBatch> inputs(BatchTable<T>(table), root, x);
   if (table.format != kDtypeOf<T> && table.order > 0) round_batch(table.format, inputs.values);
   evaluate_batches(table, inputs.values, kBatch, y);
