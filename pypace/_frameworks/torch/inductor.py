@@ -23,7 +23,7 @@ from pypace._spec.description import Description, from_text
 
 # Up to these sizes fusing is quicker than the operator. A GPU bisects, and a CPU scans.
 _MOST_PIECES_ON_GPU, _HIGHEST_DEGREE_ON_GPU = 64, 7
-_MOST_COEFFS_ON_CPU = 64
+_MOST_COEFFS_ON_CPU = 32
 
 _OPERATIONS = {
     **{name: name for name in ("add", "sub", "mul", "lt", "le", "eq", "ne", "abs", "fma")},
