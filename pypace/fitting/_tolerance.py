@@ -34,10 +34,12 @@ _LEAST_WEIGHT = 1 / 64  # of the largest, on the error
 
 
 class ToleranceNotMet(ValueError):
-    pass
+    """No table that the options allow meets the tolerance."""
 
 
 class Shortfall(enum.Enum):
+    """Why a tolerance was not met."""
+
     PIECES = "it takes more pieces than are allowed"
     ROUNDING = "rounding to {dtype} costs too much"
     NOISE = "more pieces do not help: f is noisy, or too rough there for these options"
@@ -90,6 +92,8 @@ def _meet(
 
 
 class _Search:
+    """A search for a table within `tol`. It remembers its best attempt, for the error message."""
+
     def __init__(self, fitter: Fitter, tol: float, cap: int | None, fewest: bool) -> None:
         self.fitter, self.task = fitter, fitter.task
         self.tol, self.goal, self.cap, self.fewest = tol, tol * _MARGIN, cap, fewest
@@ -107,7 +111,7 @@ class _Search:
         )
 
     def degrees(self) -> Iterator[int]:
-        """Those worth trying, best first."""
+        """The degrees that are worth trying, the quickest to evaluate first."""
         if self.task.modes.arithmetic.is_hardware:  # higher powers of x itself mostly add rounding
             yield from (2, 3, 4)
         elif not isinstance(self.task.partition, str):
@@ -164,7 +168,7 @@ class _Search:
         return MANY_BREAKS < self.fitter.survey.breaks.size < 2 * self._estimate(degree)
 
     def _level(self, degree: int) -> float:
-        """The goal, as far as float64 can tell."""
+        """The error to aim for: the goal, unless that is below float64's rounding."""
         return max(self.goal, self._problem(degree).rounding / 2)
 
     def _estimate(self, degree: int) -> int:
@@ -182,14 +186,14 @@ class _Search:
         return fitted.max_error <= self.goal
 
     def _blame(self, fitted: Fitted) -> Shortfall | None:
-        """Rounding, if the pieces are so good that better ones would change nothing."""
+        """ROUNDING if the pieces are already so good that better ones would change nothing."""
         problem = self._problem(0)
         if fitted.ideal_error < max(self.goal / 12, fitted.max_error / 50, 2 * problem.rounding):
             return Shortfall.ROUNDING
         return None
 
     def _cover_greedily(self, degree: int, form: Format, limit: int) -> Fitted | Shortfall | None:
-        """The fewest pieces in one pass, or a few where rounding takes a share of the goal."""
+        """The table with the fewest pieces. It takes more than one pass if rounding adds error."""
         problem = self._problem(degree)
         level = (self.goal - self.fitter.survey.doubt) * _SEARCH_MARGIN
         estimate = self._estimate(degree)

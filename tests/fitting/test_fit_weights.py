@@ -105,6 +105,13 @@ def test_the_hardwares_search_follows_the_weight(dtype):
     assert squares(table, histogram) < squares(pypace.fit("gelu", **options), histogram) / 4
 
 
+def test_the_plot_shows_the_weight():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    figure = pypace.fit("gelu", pieces=4, weight=bell).plot()
+    assert figure.axes[-1].get_ylabel() == "weight"
+    pyplot.close(figure)
+
+
 def test_a_tolerance_stays_unweighted():
     table = pypace.fit(GELU, (-8, 8), weight=lambda x: x > 0, tol=1e-4, degree=2)
     errors = np.abs(table(X) - GELU(X))

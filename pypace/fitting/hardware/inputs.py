@@ -15,6 +15,8 @@ _BLOCK_VALUES = 1 << 13  # stay in cache
 
 
 class Inputs:
+    """Every input of a 16-bit format, or a sample of a wider one, with f's values there."""
+
     def __init__(self, problem: Problem, form: Format, bounds: Floats) -> None:
         self.form, self.metric, self.bounds = form, problem.metric, problem.shape.bounds
         low, high = problem.survey.low, problem.survey.high

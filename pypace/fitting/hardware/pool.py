@@ -20,6 +20,8 @@ class _Group(NamedTuple):
 
 
 class Pool:
+    """Groups of representable polynomials, each with its errors over a window of cells."""
+
     def __init__(self, inputs: Inputs, left_tail: Floats | None, right_tail: Floats | None) -> None:
         self._inputs = inputs
         self._left, self._right = (
@@ -38,7 +40,7 @@ class Pool:
         self._windows = np.concatenate([self._windows, windows])
 
     def free_pieces(self, cuts: Indices) -> Indices:
-        """Those that have inputs and are not tails."""
+        """The pieces that have inputs and are not tails."""
         inner = np.arange(self._left is not None, cuts.size - 1 - (self._right is not None))
         return np.asarray(inner[cuts[inner] < cuts[inner + 1]])
 

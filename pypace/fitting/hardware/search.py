@@ -1,4 +1,4 @@
-"""From ideal pieces to the unit's table."""
+"""The search that turns ideal pieces into a table that the hardware unit can hold."""
 
 import numpy as np
 

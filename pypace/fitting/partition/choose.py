@@ -17,10 +17,10 @@ from pypace.fitting.partition.squares import least_squares_points
 
 _NEAR_OPTIMAL = 1.007
 _NEGLIGIBLE_GAIN = 0.004
-_WIDE_PIECES = 12  # up to here, f's features crowd into a corner of a piece
-_FEW_PIECES = 64  # up to here, one piece's slack can matter
-_MAX_LOCAL_PIECES = 24  # up to here, the best points lie near the balanced ones
-_MAX_GREEDY_PIECES = 100  # beyond, `lay_out` does as well in a fifth of the time
+_WIDE_PIECES = 12  # so few pieces are wide enough to need twice the nodes
+_FEW_PIECES = 64  # with so few, one piece whose error is too small wastes a share that matters
+_MAX_LOCAL_PIECES = 24  # with so few, the best points lie near the balanced ones
+_MAX_GREEDY_PIECES = 100  # with more, `lay_out` does as well in a fifth of the time
 _MAX_GREEDY_COEFFS = 600
 
 
@@ -82,6 +82,7 @@ def _best_points(
         return problem.solve(points[:-1], points[1:]).errors
 
     def in_doubt(partition: Partition) -> bool:
+        """Whether the errors are too unequal to prove that no partition is much better."""
         errors = partition.errors
         if partition.error <= max(enough, 30 * problem.noise, rounding / 16):
             return False
@@ -115,9 +116,9 @@ def _best_points(
 
 
 def _strain(problem: Problem, partition: Partition) -> float:
-    """The least error of an exact piece, once it reaches a little way into a neighbour.
+    """The least error that an exact piece gets if it reaches a little way into a neighbour.
 
-    The way is so short that the other pieces gain nothing to speak of. So if that error is already
+    That way is so short that the other pieces gain nothing to speak of. So if that error is already
     as large as theirs, an exact piece leaves no slack to share.
     """
     points, errors = partition.points, partition.errors

@@ -8,6 +8,8 @@ from pypace.fitting.survey.source import Source, Undefined
 
 
 class Sampler:
+    """A column of a `Source`, as a function that acts on each element of any array."""
+
     def __init__(self, source: Source, column: int = 0) -> None:
         self.source, self._column = source, column
         self._patches: list[Patch] = []
