@@ -47,6 +47,16 @@ def test_compiled_for_any_length_and_table(device, dtype, options):
         assert_close(*results)
 
 
+def test_a_transform_inside_a_compiled_function():
+    pytest.importorskip("torch", minversion="2.11")
+    (q, *others), tables = inputs(5, dtype=torch.float32), fitted()
+
+    def tangent(q):
+        return torch.func.jvp(lambda q: model(q, *others, tables), (q,), (q,))[1]
+
+    assert_close(torch.compile(tangent, fullgraph=True, backend="aot_eager")(q), tangent(q))
+
+
 def test_an_exported_program_holds_its_tables_and_can_be_trained(tmp_path):
     tables = fitted()
 

@@ -27,6 +27,7 @@ from pypace._frameworks.torch.autograd import need_grad
 from pypace._frameworks.torch.sharded import is_sharded
 from pypace._functions import plans_for, softmax
 from pypace._io import table_file
+from pypace._runtime.compilers import not_traced
 from pypace._runtime.plans import Plans, PlanTensors
 from pypace._table import Table
 from pypace.torch._attention import blocks
@@ -96,10 +97,16 @@ def fused_for(operands: Sequence[Any], exp: str, reciprocal: str) -> Any:
     return None
 
 
+@not_traced
+def _is_transformed() -> bool:
+    """The Dynamo of PyTorch 2.4 could not trace this."""
+    return bool(is_transforming() or in_forward_mode())
+
+
 def needs_composition(*tensors: Any) -> bool:
     """Whether only PyTorch's own operators will do: under a transform, or for a tensor subclass."""
     if is_watched():
-        return is_transforming() or in_forward_mode() or is_sharded(tensors[0])
+        return _is_transformed() or is_sharded(tensors[0])
     return not have_memory(tensors) or any(t is not None and t.is_neg() for t in tensors)
 
 
