@@ -170,6 +170,19 @@ def test_it_compiles_as_one_graph_with_a_path_that_first_runs_late(torch_library
     torch.compiler.reset()
 
 
+def test_no_version_of_the_compiler_makes_it_exact():
+    model = convert(nn.Sequential(Calls(torch.tanh)), RECIPE)
+    assert_close(torch.compile(model, backend="aot_eager")(data()), RECIPE.table("tanh")(data()))
+    model = convert(Calls(torch.compile(lambda x: x.tanh(), backend="aot_eager")), RECIPE)
+    assert_close(model(data()), RECIPE.table("tanh")(data()))
+
+
+def test_a_function_that_is_kept_from_the_compiler_is_converted():
+    kept = torch.compiler.disable(lambda x: x.tanh())
+    model = convert(Calls(lambda x: kept(x + 1)), RECIPE)
+    assert_close(torch.compile(model, backend="eager")(data()), RECIPE.table("tanh")(data() + 1))
+
+
 @needs_modes_in_graphs
 def test_a_compiled_encoder_does_not_take_its_exact_fast_path():
     model = convert(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval(), RECIPE)

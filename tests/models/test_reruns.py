@@ -101,6 +101,15 @@ def test_a_block_inside_a_checkpoint_does_not_spread_in_recomputation():
     assert_close(gradients(WRAPPERS["plain"](twice), data()), gradients(twice, data()))
 
 
+def test_a_checkpoint_around_a_compiled_module_recomputes_after_the_block():
+    model, x = Calls(torch.tanh), data().requires_grad_()
+    with approximate(model, **COARSE):
+        y = WRAPPERS["reentrant"](torch.compile(model, backend="eager"))(x)
+    y.sum().backward()
+    assert_close(x.grad, pypace.fit("tanh", **COARSE).derivative()(data()))
+    torch.compiler.reset()
+
+
 def test_a_function_that_a_transform_hides_is_named():
     class Squash(torch.autograd.Function):
         generate_vmap_rule = True

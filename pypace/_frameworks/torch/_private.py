@@ -319,11 +319,13 @@ def is_compiled_wrapper(module: torch.nn.Module) -> bool:
 
 def runs_compiled_graph(frame: FrameType) -> bool:
     """Whether the frame is the one through which compiled code calls its graph."""
-    return (
-        frame.f_code.co_name == "_fn"
-        and frame.f_back is not None
-        and any(name.startswith("__compiled_fn") for name in frame.f_back.f_code.co_names)
-    )
+    caller = frame.f_back
+    if frame.f_code.co_name != "_fn" or caller is None:
+        return False
+    # Functions that are kept from the compiler are called through the same wrapper.
+    names = [name for name in caller.f_code.co_names if name.startswith("__compiled_fn")]
+    graphs = [getattr(caller.f_globals.get(name), "__wrapped__", None) for name in names]
+    return any(graph is frame.f_locals.get("fn") for graph in graphs)
 
 
 def operator_namespace(function: Any) -> str | None:

@@ -60,6 +60,14 @@ def carry(frame: FrameType | None, resumer: Callable[[], Resume]) -> bool:
     return True
 
 
+def beyond_entry(frame: FrameType | None) -> FrameType | None:
+    """The caller of the nearest entry, of which `torch.compile` may have made several frames."""
+    for is_entry in False, True:
+        while frame is not None and (ENTRY_NAME in frame.f_code.co_name) == is_entry:
+            frame = frame.f_back
+    return frame
+
+
 def _prepare_backward(node: Any, resumer: Callable[[], Resume]) -> None:
     if not isinstance(node, torch.autograd.function.BackwardCFunction) or "apply" in vars(node):
         return

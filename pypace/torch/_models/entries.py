@@ -37,6 +37,8 @@ _PLAIN_CLASSES = frozenset(
 )
 _WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _NOT_COMPUTATION = re.compile(r"__.*|_?(init|reset)_(weights|parameters)")
+_IS_OLD = torch.__version__ < "2.11"
+_TOO_OLD = "compiling a converted model needs PyTorch 2.11 or later"
 _lock = threading.Lock()
 
 
@@ -60,11 +62,11 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name, scopes = self.module, self.name, self.lasting
+        if is_dynamo_compiling() and (_IS_OLD if scopes else thread.blocks):
+            _private.break_graph(_TOO_OLD if scopes else NOT_COMPILED)
+            return not_compiled(_again)(self, args, kwargs)
         mode: Mode | None = _private.innermost_function_mode(Mode)
         if not scopes and thread.blocks:
-            if is_dynamo_compiling():
-                _private.break_graph(NOT_COMPILED)
-                return not_compiled(type(self).__call__)(self, *args, **kwargs)
             scopes = _scopes_in_blocks(module, mode)
         if self.own is None and name == "forward" and len(args) + len(kwargs) == 1:
             result = _as_a_whole(module, scopes, mode, *args, *kwargs.values())
@@ -126,6 +128,13 @@ class Entry:
             del attributes[self.name]
             if self.own is not None:
                 attributes[self.name] = self.own
+
+
+def _again(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Starts a call afresh, once its entry has left the compiler."""
+    mode = _private.innermost_function_mode(Mode)
+    checkpoints.carry(checkpoints.beyond_entry(sys._getframe()), functools.partial(resumer, mode))
+    return entry(*args, **kwargs)
 
 
 def _as_a_whole(module: nn.Module, scopes: tuple[Scope, ...], mode: Mode | None, x: Any) -> Any:

@@ -84,6 +84,8 @@ class Mode(TorchFunctionMode):
             with self:
                 return functions.OPENED[name](*args, **kwargs)
         elif nature == functions.CHECKPOINT:
+            with self:  # torch.compile lets a checkpoint enter a mode only if its caller has.
+                pass
             return func(self._scoped(args[0]), *args[1:], **kwargs)
         elif nature == functions.FACTORY:
             result = func(*args, **kwargs)
