@@ -217,6 +217,30 @@ def test_it_exports(strict):
     assert_close(program.module()(data(seed=2)), model(data(seed=2)))
 
 
+@needs_modes_in_graphs
+def test_it_exports_to_onnx():
+    for package in "onnxscript", "onnxruntime":
+        pytest.importorskip(package)
+    model = convert(nn.Sequential(HandNorm(6), HandGELU(), nn.Softmax(-1)), RECIPE).eval()
+    program = torch.onnx.export(model, (data(),), verbose=False)
+    assert_close(program(data(seed=2))[0], model(data(seed=2)))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it has no fully_shard")
+def test_ddp_and_fsdp_keep_the_tables():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    expected, distributed = gradients(convert(layer(), RECIPE), data()), torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        for wrap in nn.parallel.DistributedDataParallel, functools.partial(fully_shard, mesh=mesh):
+            assert_close(gradients(wrap(convert(layer(), RECIPE)), data()), expected)
+    finally:
+        distributed.destroy_process_group()
+
+
 @pytest.mark.gpu
 @pytest.mark.pooled
 def test_it_runs_in_a_cuda_graph_and_never_waits():
