@@ -39,6 +39,12 @@ def test_the_first_version_of_the_format_still_opens():
     assert recipe.table("exp", "layers.0.attention") is None
 
 
+def test_sorting_a_files_fields_does_not_change_which_pattern_wins(path):
+    Recipe(4, 1, kinds="norm", overrides={"b*": {}, "*": None}).save(path)
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert Recipe.load(path).table("rsqrt", "b") is None
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_was_edited_and_saved_on_windows(path, encoding):
     text = path.read_text().replace('"pieces": 4', '"pieces": 8', 1)
@@ -55,8 +61,8 @@ def test_a_file_that_was_edited_and_saved_on_windows(path, encoding):
         ({"pieces": 2.5}, "pieces is 2.5"),
         ({"kinds": None}, "kinds is null"),
         ({"dtype": "int8"}, "int8"),
-        ({"overrides": {"a": {"degree": "x"}}}, r"overrides\['a'\].degree"),
-        ({"overrides": []}, "expected an object"),
+        ({"overrides": [{"pattern": "a", "settings": {"degree": "x"}}]}, r"\[0\].settings.degree"),
+        ({"overrides": {}}, "expected a list"),
         ({"tables": {"gelu": {}}}, r"in tables\['gelu'\], it is not a table"),
         ({"fitted": [{}]}, r"lacks the field 'fitted\[0\].pieces'"),
     ],

@@ -17,6 +17,7 @@ FORMAT = "pypace recipe"
 VERSION = 1
 _OPTIONS = (*Size._fields, "kinds", "tables")
 _FIELDS = ("format", "version", *_OPTIONS, "overrides", "fitted")
+_OVERRIDE = ("pattern", "settings")
 _FLAT_LIST = re.compile(r"\[\n[^\[\]{}]*\]")
 
 FittedTables = Mapping[Size, Mapping[str, Table]]
@@ -25,7 +26,10 @@ FittedTables = Mapping[Size, Mapping[str, Table]]
 def encode(options: Mapping[str, Any], fitted: FittedTables) -> bytes:
     """A recipe file, from `Recipe`'s arguments and the tables that were fitted for them."""
     groups = [{**size._asdict(), "tables": tables} for size, tables in fitted.items() if tables]
-    fields = {"format": FORMAT, "version": VERSION, **options, "fitted": groups}
+    # Their order matters, and tools feel free to sort an object's fields.
+    overrides = [{"pattern": p, "settings": s} for p, s in options["overrides"].items()]
+    fields = {"format": FORMAT, "version": VERSION, **options}
+    fields |= {"overrides": overrides, "fitted": groups}
     text = json.dumps(fields, indent=2, default=_spell)
     return (_FLAT_LIST.sub(lambda match: json.dumps(json.loads(match[0])), text) + "\n").encode()
 
@@ -45,18 +49,28 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], FittedTables]:
             f"it has file version {version}, and this pypace reads up to {VERSION}; upgrade pypace"
         )
     options = _options(fields, "", _FIELDS, required=_FIELDS)
-    options["overrides"] = {
-        pattern: None if value is None else _options(value, f"overrides[{pattern!r}].", _OPTIONS)
-        for pattern, value in _object(fields["overrides"], "overrides").items()
-    }
-    if not isinstance(fields["fitted"], list):
-        raise ValueError(f"fitted is {describe(fields['fitted'])}; expected a list")
+    options["overrides"] = {}
+    for place, value in _items(fields, "overrides"):
+        _options(value, place, _OVERRIDE, required=_OVERRIDE)
+        pattern, settings = value["pattern"], value["settings"]
+        if not isinstance(pattern, str) or pattern in options["overrides"]:
+            raise ValueError(f"{place}pattern is {describe(pattern)}; expected a new pattern")
+        if settings is not None:
+            settings = _options(settings, f"{place}settings.", _OPTIONS)
+        options["overrides"][pattern] = settings
     fitted, names = {}, (*Size._fields, "tables")
-    for index, value in enumerate(fields["fitted"]):
-        group = _options(value, f"fitted[{index}].", names, required=names)
+    for place, value in _items(fields, "fitted"):
+        group = _options(value, place, names, required=names)
         tables = checked_tables(group.pop("tables"))
         fitted[checked_size(**group)] = tables
     return options, fitted
+
+
+def _items(fields: dict[str, Any], name: str) -> list[tuple[str, Any]]:
+    """The items of a field that is a list, each with its place for messages."""
+    if not isinstance(fields[name], list):
+        raise ValueError(f"{name} is {describe(fields[name])}; expected a list")
+    return [(f"{name}[{index}].", value) for index, value in enumerate(fields[name])]
 
 
 def _object(value: Any, name: str) -> dict[str, Any]:
