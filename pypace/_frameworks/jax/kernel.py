@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir, xla
 from pypace._frameworks.jax import ffi
 from pypace._frameworks.jax._private import lower_with_devices
 from pypace._frameworks.jax.call import NUMBERS, Call, Operands
-from pypace._frameworks.jax.sharding import on_shards
+from pypace._frameworks.jax.sharding import on_shards, partitions
 from pypace._ops import CHANNELS, OPERATIONS, SCALAR, Operation
 from pypace._ops.operation import batch_becomes_columns
 
@@ -55,7 +55,7 @@ def result_types(*types: Any, call: Call, **_: Any) -> list[Any]:
     x, named = types[0], call.named(types[: len(call.operands)])
     if "values" in call.results:
         sharding = x.sharding.update(
-            spec=x.sharding.spec.update(partitions=(*x.sharding.spec, None))
+            spec=x.sharding.spec.update(partitions=(*partitions(x.sharding), None))
         )
         named["values"] = x.update(shape=(*x.shape, call.tables[0].columns), sharding=sharding)
     return [named[like].update(weak_type=False) for like in call.results]

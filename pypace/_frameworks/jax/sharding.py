@@ -35,6 +35,11 @@ def outside_any_mesh() -> Any:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
+def partitions(sharding: Any) -> tuple[Any, ...]:
+    """The mesh axes along each dimension. JAX 0.10.0 has no `spec.partitions`."""
+    return tuple(sharding.spec.update(reduced=frozenset(), unreduced=frozenset()))
+
+
 def with_aligned_types(function: Callable[[Operands], Any], operands: Operands) -> Any:
     """`function(operands)`, with x and the gate sharded alike on explicit axes, the rest whole."""
     types = {name: jax.typeof(array) for name, array in operands.items()}
@@ -45,7 +50,7 @@ def with_aligned_types(function: Callable[[Operands], Any], operands: Operands) 
                 "not linear: add up its parts first"
             )
     like_x = {name: types[name].sharding for name in ("x", "gate") if name in types}
-    target = next((each for each in like_x.values() if any(each.spec.partitions)), like_x["x"])
+    target = next((each for each in like_x.values() if any(partitions(each))), like_x["x"])
     for name, type_ in types.items():
         whole = type_.sharding.spec.update(partitions=[None] * type_.ndim)
         sharding = target if name in like_x else type_.sharding.update(spec=whole)

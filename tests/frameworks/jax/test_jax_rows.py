@@ -41,7 +41,7 @@ def approximate(name, **options):
 
 EXACT = {
     "softmax": lambda x, w, b: jax.nn.softmax(x, 0),
-    "layer_norm": lambda x, w, b: jax.nn.standardize(x, algorithm="stable") * w + b,
+    "layer_norm": lambda x, w, b: jax.nn.standardize(x - x.mean(-1, keepdims=True)) * w + b,
     "rms_norm": lambda x, w, b: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w,
 }
 
