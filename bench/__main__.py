@@ -94,7 +94,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dry-run", action="store_true", help="tiny arrays on the CPU, to check the suites")
     add("--show", action="store_true", help="print the JSON file's results, and run nothing")
     add("--chart", type=Path, help="draw the `evaluate` suite in this image file")
-    add("--only", help=argparse.SUPPRESS)  # how a child process is given its suite
+    add("--only", help=argparse.SUPPRESS)  # This gives a child process its suite.
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()!r}; the suites are {', '.join(SUITES)}")

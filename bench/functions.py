@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "tanh": torch.tanh,
     "exp": torch.exp,
 }
-REDUCTIONS = {None: 0, "exp": 1}  # as in pace.h
+REDUCTIONS = {None: 0, "exp": 1}  # The codes are those of pace.h.
 
 
 def fitted(bench: Bench) -> None:

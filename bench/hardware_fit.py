@@ -23,7 +23,8 @@ CASES: list[tuple[str, Function, tuple[float, float], int, int]] = [
 def rows() -> Iterable[list[object]]:
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     for name, f, (low, high), pieces, degree in CASES:
-        domain = None if low == 1 else (low, high)  # the unit reduces these itself
+        # The unit reduces the range of the cases that start at 1.
+        domain = None if low == 1 else (low, high)
         fit = partial(pypace.fit, name, domain, pieces=pieces, degree=degree, dtype="float16")
         table, seconds = timed(partial(fit, arithmetic="pace"), repeats=1)
         x = every[(low <= every) & (every <= high)]

@@ -136,7 +136,7 @@ class Row:
     """The figures of one case, each relative to the same baseline."""
 
     def __init__(self, bench: Bench, suite: str, case: str, baseline: str, seconds: float) -> None:
-        bench.save()  # so that a run that is cut short keeps the rows before this one
+        bench.save()  # A run that is cut short then keeps the rows before this one.
         self._bench, self._suite, self.case = bench, suite, case
         self.baseline, self.baseline_seconds = baseline, seconds
         self.seconds: dict[str, float] = {}

@@ -87,7 +87,8 @@ coeffs, points = numpy.ones((16, 4), "float32"), numpy.arange(17, dtype="float32
 
 def startup(bench: Bench) -> None:
     runs = range(2 if bench.options.dry_run else 6)
-    with tempfile.TemporaryDirectory() as cache:  # an installed package has its bytecode
+    # Cache the bytecode, as an installed package does.
+    with tempfile.TemporaryDirectory() as cache:
         env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
         seconds = min(in_new_process("import numpy", "import pypace", env=env) for _ in runs)
     bench.row("import pypace, after NumPy", "limit", 0.025).add("pypace", seconds, 1)

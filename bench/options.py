@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 PEERS = ("base", "eager", "compile", "triton", "cupyx", "jax", "scipy", "numba", "treeweave")
 
-Shape = tuple[int, int]  # pieces, degree
+Shape = tuple[int, int]
+"""The number of pieces and the degree."""
 
 
 @dataclasses.dataclass(frozen=True)

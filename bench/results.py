@@ -15,7 +15,8 @@ class Figure:
     seconds: float
     baseline: str
     baseline_seconds: float
-    target: float | None  # the greatest acceptable ratio
+    target: float | None
+    """The greatest acceptable ratio."""
 
     @property
     def ratio(self) -> float:

@@ -13,7 +13,7 @@ Array = NDArray[np.floating]
 
 HEADLINE_SHAPES = [(16, 3), (256, 3), (64, 7), (2048, 3), (64, 15)]
 SPACINGS = ("even", "uneven", "log", "far", "infinite")
-DECADES = (-4, 4)  # the span of log-spaced points
+DECADES = (-4, 4)  # Log-spaced points span these powers of ten.
 
 
 def random_table(

@@ -15,12 +15,12 @@ Call = Callable[[], Any]
 
 SLOW_SECONDS = 0.005
 CALLS_IN_A_GRAPH = 20
-HEAD_START_CYCLES = 4_000_000  # some 2 ms a call
+HEAD_START_CYCLES = 4_000_000  # This is about 2 ms for each call.
 
 
 def _median_interval(call: Call, count: int) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-    for event in events:  # the first call keeps the GPU busy while the host gets ahead
+    for event in events:  # The first call keeps the GPU busy while the host gets ahead.
         call()
         event.record()
     torch.cuda.synchronize()

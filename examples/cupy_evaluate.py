@@ -10,7 +10,7 @@ coeffs = cp.array([[0, 0, 0], [1 / 6, 1 / 2, 0], [0, 1, 0]], dtype=cp.float32)
 points = cp.array([-np.inf, -3, 3, np.inf], dtype=cp.float32)
 
 x = cp.asarray(np.linspace(-5, 5, 2**22, dtype=np.float32))
-y = pypace.pwpa(x, coeffs, points)  # a CuPy array, queued on the current stream
+y = pypace.pwpa(x, coeffs, points)  # This queues on the current stream and gives a CuPy array.
 
 # The coefficients may also be laid out power by power.
 same = pypace.pwpa(x, pypace.aos2soa(coeffs), points, AoS=False)

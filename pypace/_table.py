@@ -225,7 +225,7 @@ class Table:
         >>> "double relu(double x)" in Table([[0, 0], [1, 0]], [-9, 0, 9]).source("relu")
         True
         """
-        from pypace._inline.c import source  # it would slow `import pypace`
+        from pypace._inline.c import source  # Importing this earlier would slow `import pypace`.
 
         return source(self.definition, name, language)
 
@@ -243,7 +243,8 @@ class Table:
 
         >>> Table([[1, 0]], [-1, 1]).save("line.json")  # doctest: +SKIP
         """
-        from pypace._io.atomic import write_atomically  # these would slow `import pypace`
+        # Importing these earlier would slow `import pypace`.
+        from pypace._io.atomic import write_atomically
         from pypace._io.table_file import Contents, encode
 
         write_atomically(path, encode(Contents(self.definition, self._error, self._max_error)))

@@ -16,8 +16,8 @@ from pypace._arrays.base import Library, Stream, View
 from pypace._arrays.numpy import named_dtype, refuse_more_than_numbers
 from pypace._binding import CPU, ffi
 
-_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
-_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_HOST_DEVICES = (1, 3)  # These are kDLCPU and kDLCUDAHost.
+_GPU_DEVICES = (2, 13)  # These are kDLCUDA and kDLCUDAManaged.
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL_CODE = 6
 _READ_ONLY, _IS_COPIED = 1, 2

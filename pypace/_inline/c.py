@@ -174,7 +174,7 @@ class _Printer:
 
     def _read(self, dtype: str, array: str, offset: int, index: str | None = None) -> str:
         values = self._numbers[array]
-        if index is None:  # a variable, as a bit cast may want its address
+        if index is None:  # The value gets a variable, since a bit cast may need its address.
             return self._define(self._constant(float(values[offset]), dtype), dtype)
         stored = dtype if np.isfinite(values).all() else INTEGERS[dtype]
         if array not in self.arrays:

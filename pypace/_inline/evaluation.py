@@ -130,7 +130,7 @@ class Evaluator:
         second_step = step // 2
         while step := step // 2:
             threshold = start_of(step, piece)
-            if step == second_step:  # choosing between two is quicker than reading
+            if step == second_step:  # Choosing between two thresholds is quicker than reading one.
                 threshold = select(is_upper, start_of(upper + step), start_of(step))
             piece = select(self._passes(key, threshold), piece + step, piece)
         return piece

@@ -65,7 +65,7 @@ class Node:
         return self if other == 1 else _apply("mul", self, other)
 
     def __neg__(self) -> Node:
-        return self * -1  # unlike 0 - x, it keeps the sign of a zero right
+        return self * -1  # Unlike 0 - x, this flips the sign of a zero too.
 
     def __abs__(self) -> Node:
         return _apply("abs", self)
@@ -225,7 +225,7 @@ def walk(
         )
 
     needed, pending = set(), list(results)
-    while pending:  # an expression can be too deep for recursion
+    while pending:  # An expression can be too deep for recursion.
         if (node := pending.pop()) not in needed:
             needed.add(node)
             pending += inputs_of(node)

@@ -39,7 +39,7 @@ def exp_role(definition: Definition, x: Node, order: int = 0) -> Node:
         y = evaluator.polynomial(t, order)
     else:
         t, exponent = reduce_exp(t)
-        lift = FORMATS[t.dtype].max_exponent // 2  # keeps the power of two a normal number
+        lift = FORMATS[t.dtype].max_exponent // 2  # This keeps the power of two a normal number.
         y = evaluator.polynomial(t, order) * power_of_two(exponent + lift, t.dtype) * 2.0**-lift
     return select(x < cutoff, 0, y.to(x.dtype))
 
@@ -55,7 +55,8 @@ def scaled_role(definition: Definition, role: str, x: Node, order: int = 0) -> N
         low, high = _range_of(definition)
         low, high = max(low, form.least_normal), min(high, form.largest)
     elif evaluator.is_hardware:
-        low, high = 1.0, 4.0  # the unit reduces x itself, so this only spares its format
+        # The unit reduces x itself, so scaling only keeps x within its format.
+        low, high = 1.0, 4.0
     else:
         return evaluator.evaluate(x, x.dtype, order).to(x.dtype)
 

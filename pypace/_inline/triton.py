@@ -93,7 +93,8 @@ def statements(results: Sequence[Node], numbers: Numbers) -> tuple[str, list[str
 
 
 def _literal(value: Any, dtype: str) -> str:
-    if dtype in INTEGERS and not (math.isfinite(value) and value):  # tl.full would lose a -0.
+    # A plain tl.full would lose the sign of -0.
+    if dtype in INTEGERS and not (math.isfinite(value) and value):
         bits = _literal(int(np.array(value, dtype).view(INTEGERS[dtype])), INTEGERS[dtype])
         return f"{bits}.to(tl.{dtype}, bitcast=True)"
     return f"tl.full((), {value!r}, tl.{dtype})"

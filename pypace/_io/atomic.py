@@ -9,7 +9,7 @@ from pathlib import Path
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """After any failure the old file is as it was. Links are followed and permissions kept."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe cannot be replaced
+    if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe cannot be replaced.
         Path(path).write_bytes(content)
         return
     target = Path(os.path.realpath(path))

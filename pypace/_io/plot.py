@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _SAMPLES = 1024
 _MAX_MARKED_POINTS = 512
-_MAX_COLUMNS = 32  # that are drawn
+_MAX_COLUMNS = 32  # Further columns are not drawn.
 
 
 class Curve(NamedTuple):
@@ -94,7 +94,8 @@ def plot(
                 points, 0, 1, "0.9", lw=0.6, zorder=0, transform=panel.get_xaxis_transform()
             )
     panels[0].set_title(title, fontsize="small", wrap=True)
-    lines = {line.get_label(): line for line in reversed(panels[0].lines)}  # one of each kind
+    # The legend shows each label once.
+    lines = {line.get_label(): line for line in reversed(panels[0].lines)}
     panels[0].legend(handles=[*lines.values()][::-1])
     panels[-1].set_xlabel("x")
     return figure

@@ -17,7 +17,8 @@ from pypace._spec.subnormals import keeping_subnormals
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_UNFITTED_LOSS = 1e-10  # of its values, that a float64 table with no error of its own may lose
+_UNFITTED_LOSS = 1e-10
+"""The share of its values that a float64 table with no error of its own may lose."""
 
 
 @keeping_subnormals()

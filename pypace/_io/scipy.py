@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
     from pypace._spec.polynomials import Indices
 
-_FITPACK_OUTSIDE = ("extend", "zero", "nan", "clamp")  # by `ext`; NaN stands for its "raise"
+_FITPACK_OUTSIDE = ("extend", "zero", "nan", "clamp")
+"""The mode for each value of SciPy's `ext`. NaN stands for its "raise"."""
 
 
 @keeping_subnormals()
@@ -107,7 +108,7 @@ def _with_ties_left(pieces: Polynomials, outside: str) -> Polynomials:
     """Moves each point up by one float. With descending breakpoints, ties go to the lower piece."""
     coeffs, points, origins = pieces.coeffs, pieces.points.copy(), pieces.origins
     low, high = points[[0, -1]]
-    if outside != "extend":  # empty pieces at the top serve only to extrapolate
+    if outside != "extend":  # Empty pieces at the top serve only to extrapolate.
         count = int(np.searchsorted(points, high))
         coeffs, origins, points = coeffs[..., :count, :], origins[:count], points[: count + 1]
     points[1:-1] = np.nextafter(points[1:-1], np.inf)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FORMAT = "pypace table"
 _MOST_VALUE_AXES = 30
-MAX_FILE_BYTES = 512 << 20  # the largest table takes up to 480 MiB
+MAX_FILE_BYTES = 512 << 20  # The largest table takes up to 480 MiB.
 
 # Every version has these. A later mode is left out where it has its default.
 _REQUIRED = (

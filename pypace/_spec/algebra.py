@@ -14,8 +14,10 @@ from pypace._spec.modes import Modes
 from pypace._spec.polynomials import Polynomials, horner, in_float64, magnitude, value_axes_last
 from pypace._spec.subnormals import keeping_subnormals
 
-_MAX_ROUNDINGS = 16  # of the largest value, that storing a derivative in float32 may cost
-_MAX_MEAN = 1e-3  # of the largest value: the most that counts as a periodic table's error
+_MAX_ROUNDINGS = 16
+"""What storing a derivative in float32 may cost, in roundings of its largest value."""
+_MAX_MEAN = 1e-3
+"""The largest mean that counts as a periodic table's error, as a share of its largest value."""
 
 
 @keeping_subnormals()

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from pypace._spec.polynomials import Indices
 
 _ROUNDING = 8 * FORMATS["float64"].roundoff
-_MARGIN = 1.25  # for errors between the places where they are measured
-_COARSEST = 1e-4  # of the table's rise: the default error at most, however noisy its samples were
+_MARGIN = 1.25  # This allows for larger errors between the places that are measured.
+_COARSEST = 1e-4
+"""The largest default error, as a share of the table's rise, however noisy its samples were."""
 
 
 class _Runs:
@@ -36,7 +37,7 @@ class _Runs:
         points = np.union1d(local.points, turns[np.isfinite(turns)])
         piece = np.searchsorted(pieces.points[1:-1], points[:-1], side="right")
         self.pieces = Polynomials(pieces.coeffs[piece], points, pieces.origins[piece])
-        self.x = np.stack([points[:-1], points[1:]])  # the two ends of each run
+        self.x = np.stack([points[:-1], points[1:]])  # These are the two ends of each run.
         self.y = horner(self.pieces.coeffs, self.x - self.pieces.origins)
         self.sizes = magnitude(self.pieces.coeffs, self.x - self.pieces.origins).max(axis=0)
         self.tops = np.maximum.accumulate(self.y.max(axis=0))
@@ -126,7 +127,8 @@ def _approximate(runs: _Runs, accuracy: Accuracy, tol: float | None) -> tuple[Po
     """Pieces from the table's first value to its highest, and their largest error."""
     ends = np.array([runs.y[0, 0], runs.tops[-1]])
     breaks = np.unique(np.maximum.accumulate(runs.y.T.ravel()))
-    probes = np.linspace(breaks[:-1], breaks[1:], 4)[1:].T.ravel()  # so that no run is missed
+    # Every run gets probes, so that none is missed.
+    probes = np.linspace(breaks[:-1], breaks[1:], 4)[1:].T.ravel()
     probed = runs.solve(probes)
     rise, width = ends[1] - ends[0], np.ptp(runs.x)
     relative_error = tol / width if tol else np.max(accuracy.fitted(ends)) / rise
@@ -176,7 +178,7 @@ def _interpolate(
     t = np.polynomial.chebyshev.chebpts2(4 * degree + 1)
     y = (origins + half * t[:, None]).clip(np.nextafter(low, np.inf), high)
     x = runs.solve(y)
-    middle = x[2 * degree]  # taken out first, to keep the last bits
+    middle = x[2 * degree]  # Subtracting this first keeps the last bits.
     coeffs = np.linalg.solve(np.vander(t[::4]), x[::4] - middle).T
     coeffs = np.nan_to_num(coeffs / np.vander(half, degree + 1), posinf=0, neginf=0)
     coeffs[:, -1] += middle

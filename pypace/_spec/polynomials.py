@@ -83,7 +83,7 @@ class Polynomials(NamedTuple):
         points = definition.points.astype(np.float64)
         if definition.modes.arithmetic.ties_go_left:
             inner = points[1:-1]
-            below_zero = (inner == 0) & np.signbit(inner)  # the hardware puts +0 above -0
+            below_zero = (inner == 0) & np.signbit(inner)  # The hardware puts +0 above -0.
             inner[:] = np.where(below_zero, 0, np.nextafter(inner, np.inf))
         origins = np.zeros(points.size - 1) if definition.origins is None else definition.origins
         return cls(
@@ -121,8 +121,9 @@ class Polynomials(NamedTuple):
         constants[..., -1] = (
             self.at(ends) if outside == "clamp" else np.nan if outside == "nan" else 0
         )
-        below, above = count, count + 1  # the rows of the constants
-        before = [(-np.inf, below)] if np.isfinite(ends[0]) else []  # each piece's start and row
+        below, above = count, count + 1  # These are the rows of the two constants.
+        # Each pair is a piece's start and its row.
+        before = [(-np.inf, below)] if np.isfinite(ends[0]) else []
         after = [(np.nextafter(ends[1], np.inf), above)] if np.isfinite(ends[1]) else []
         if rounded_ends and outside != "clamp":
             firsts, lasts = np.transpose([round_to(ends, name) for name in FORMATS])

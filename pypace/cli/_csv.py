@@ -13,9 +13,9 @@ from pypace._spec.floats import Floats
 
 MAX_FILE_BYTES = 256 << 20
 
-_DELIMITERS = "\t;|, "  # an earlier one wins a tie
+_DELIMITERS = "\t;|, "  # An earlier one wins a tie.
 _LINES_TO_JUDGE = 1000
-_COMMENT = re.compile(r"\s*#(?![A-Z#])")  # but not a spreadsheet's #N/A or ####
+_COMMENT = re.compile(r"\s*#(?![A-Z#])")  # A spreadsheet's #N/A or #### is not a comment.
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?", re.IGNORECASE)
 _GROUPING = " '\u00a0\u202f\u2019"
 

@@ -49,7 +49,7 @@ def noting_inputs() -> Iterator[Callable[[], list[str]]]:
         modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
         return [*opened, *(each["__file__"] for each in modules if each.get("__file__"))]
 
-    sys.addaudithook(note)  # a hook cannot be removed again
+    sys.addaudithook(note)  # A hook cannot be removed again.
     try:
         yield inputs
     finally:

@@ -40,13 +40,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+    except BrokenPipeError:  # The reader has stopped early, as `head` does.
+        # Python flushes stdout at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         print("pypace: interrupted", file=sys.stderr)
         return 130
-    except Exception as error:  # the user's own function may raise anything
+    except Exception as error:  # The user's own function may raise anything.
         message = str(error)
         if not (message and isinstance(error, ValueError | TypeError | OSError | ImportError)):
             message = f"{type(error).__name__}: {message}"
@@ -138,11 +139,11 @@ def _fit(options: argparse.Namespace) -> None:
         refuse_overwriting(inputs(), outputs)
         table = fit(**_given(options, _FIT_OPTIONS))
         refuse_overwriting(inputs(), outputs)
-    contents = {}  # all are made before any is written, so that a failure changes no file
+    contents = {}  # All are made before any is written, so that a failure changes no file.
     if options.output is not None:
         contents[options.output] = spell(table, options.output, fallback="json")
     if options.plot is not None:
-        os.environ["MPLBACKEND"] = "agg"  # a file needs no display
+        os.environ["MPLBACKEND"] = "agg"  # A file needs no display.
         image = io.BytesIO()
         table.plot().savefig(image, format=Path(options.plot).suffix[1:] or "png", dpi=150)
         contents[options.plot] = image.getvalue()
@@ -185,7 +186,7 @@ def _for_function(options: argparse.Namespace) -> Callable[..., pypace.Table]:
 def _find_function(name: str) -> Any:
     if ":" not in name and "." not in name:
         return name
-    sys.path.append(os.getcwd())  # for the user's own modules
+    sys.path.append(os.getcwd())  # This finds the user's own modules.
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -78,7 +78,7 @@ class Column:
             landmarks = np.union1d(landmarks, pin.x + np.append(-steps, steps)).clip(*survey.ends)
         guide: Function = survey.truth if exact else survey.function
         judge: Function = lambda x: self.truth(x, ideal_error)  # noqa: E731
-        if task.is_named:  # it is measured beyond the survey too
+        if task.is_named:  # A named function is measured beyond the survey too.
             guide = judge = self._sampler
         forms = input_formats(definition)
         gauges = [
@@ -96,7 +96,7 @@ class Column:
             x = _reduced(task, given)
             result, y = f(np.array([given, x])).tolist()
             return Pin(given, result, x, y)
-        x = min(max(given, task.low), task.high)  # rounding may have pushed it out
+        x = min(max(given, task.low), task.high)  # Rounding may have pushed it out of the domain.
         y = float(f(np.array([x]))[0])
         return Pin(
             given, y, x, y, task.metric.relative and multiplicity(f, x, y, task.low, task.high)

@@ -28,19 +28,21 @@ from pypace.fitting.survey.sampler import Sampler
 from pypace.fitting.survey.source import Source
 from pypace.fitting.survey.weight import sample_weight
 
-_MAX_USEFUL_DEGREE = 40  # powers of x lose more to rounding beyond this than they gain
+_MAX_USEFUL_DEGREE = 40  # Higher powers of x lose more to rounding than they gain.
 _MAX_FINE_PIECES = 2048
-_MAX_ROUNDINGS = 1024  # an error beyond this many is due to overflow or underflow
+_MAX_ROUNDINGS = 1024  # An error of more roundings is due to overflow or underflow.
 _FINAL_CHECKS = 8192
-_BLURS = 1000  # below an error of this many, f's copy is too rough to stand in for it
+_BLURS = 1000  # For an error below this many times the survey's blur, f's copy is too rough.
 
 
 @dataclass(frozen=True)
 class Fitted:
     definition: Definition
     max_error: float
-    where: float  # the input that has that error
-    ideal_error: float  # before any rounding
+    where: float
+    """The input that has the largest error."""
+    ideal_error: float
+    """The error before any rounding."""
 
     @property
     def pieces(self) -> int:
@@ -241,16 +243,17 @@ class Fitter:
         if isinstance(task.partition, str):
             zeros = [pin.x for column in self.columns for pin in column.shape.pins if pin.zeros]
             keep = np.append(self.survey.breaks, zeros)
-            if (tail := self.shape.tails[1]) and tail.slope:  # it must begin within the bounds
+            # The tail must begin within the bounds.
+            if (tail := self.shape.tails[1]) and tail.slope:
                 start = form.up((self.shape.bounds[0] - tail.intercept) / tail.slope)
                 points = np.hstack([points[:-2], np.fmax(points[-2], start), points[-1]])
-            for zero in zeros:  # a piece that ends just short of one has its rounding magnified
+            for zero in zeros:  # A piece that ends just short of a zero has its rounding magnified.
                 i = np.abs(points - zero).argmin()
                 if 0 < i < points.size - 1 and abs(points[i] - zero) < 0.02 * (
                     points[i + 1] - points[i - 1]
                 ):
                     points = np.where(points == points[i], zero, points)
-        if self.shape.smooth >= 0 or self.shape.direction:  # pieces must meet at the stored points
+        if self.shape.smooth >= 0 or self.shape.direction:  # Pieces must meet at the stored points.
             hardware = task.modes.arithmetic.is_hardware
             stored = form.nearest(points) if hardware else round_points(points, keep, degree, form)
             points = np.hstack([points[0], stored[1:-1], points[-1]]).clip(task.low, task.high)

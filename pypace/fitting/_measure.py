@@ -15,8 +15,9 @@ _SCATTERED = 1 << 15
 _EVEN_INTERVALS = 256
 _PER_LANDMARK = 6
 _PIECES_AT_A_TIME = 4096
-_SUSPECTS = 128  # the worst inputs so far, around each of which the next round looks
-_ZOOM = (8, 1, 0.05)  # how far around, in gaps between the first inputs
+_SUSPECTS = 128  # Each round looks around this many of the worst inputs so far.
+_ZOOM = (8, 1, 0.05)
+"""How far around them each round looks, in gaps between the first inputs."""
 _ZOOM_ON_ROUNDING = (512, 128, 32) * 3
 
 
@@ -34,8 +35,10 @@ class Gauge:
     low: float
     high: float
     relative: bool
-    function: Function  # what guides the search for the worst inputs
-    truth: Function  # what judges them
+    function: Function
+    """The function that guides the search for the worst inputs."""
+    truth: Function
+    """The function that judges them."""
 
     @cached_property
     def _table(self) -> Function:

@@ -9,15 +9,17 @@ from scipy import special
 from pypace.fitting._shape import Seam, Tail
 from pypace.fitting._types import Floats, Function
 
-TAILS_EXACT_BEYOND = 48.0  # |x| past which every activation is its asymptote, to float64
+TAILS_EXACT_BEYOND = 48.0  # Past this |x|, every activation equals its asymptote in float64.
 
 
 @dataclass(frozen=True)
 class Named:
     function: Function
     tails: tuple[Tail, Tail] | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # the range that its table must stay in
-    seam: Seam | None = None  # that of its range reduction, if it has no tails
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    """The range that its table must stay in."""
+    seam: Seam | None = None
+    """The seam of its range reduction, if it has no tails."""
 
 
 def softmax_weight(x: Floats) -> Floats:

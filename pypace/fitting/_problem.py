@@ -14,9 +14,10 @@ from pypace.fitting._types import EPSILON, Floats, Function
 from pypace.fitting.survey.explore import Survey
 from pypace.fitting.survey.weight import Weight
 
-_BATCH_VALUES = 1 << 18  # of the basis at a time, so that it stays in cache
+_BATCH_VALUES = 1 << 18  # A batch with this many values of the basis stays in cache.
 _LANDMARKS_PER_BATCH = 2048
-_NEAR_A_ZERO = 1e-3  # of a piece's width; nearer than this, a relative error is mostly rounding
+_NEAR_A_ZERO = 1e-3
+"""The distance from a zero, in piece widths, within which a relative error is mostly rounding."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class Effort:
     """How carefully the polynomials are solved for."""
 
     nodes_per_term: int
-    landmarks: int  # the most in each interval, unless there are few intervals
-    exchanges: int  # the most that Remez makes
-    slack: float  # how far above the least error Remez may stop
+    landmarks: int
+    """The most landmarks in each interval, unless there are few intervals."""
+    exchanges: int
+    """The most exchanges that Remez's algorithm makes."""
+    slack: float
+    """How far above the least error Remez's algorithm may stop."""
 
 
 QUICK = Effort(nodes_per_term=6, landmarks=12, exchanges=4, slack=0.1)
@@ -40,7 +44,8 @@ class Nodes:
 
     x: Floats
     y: Floats
-    factors: Floats  # what each error is multiplied by
+    factors: Floats
+    """What each error is multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,14 @@ class Problem:
     metric: Metric
     shape: Shape
     weight: Weight | None = None
-    columns: tuple[tuple[Survey, Shape], ...] = ()  # if f has several; `survey` then sums them up
-    open_end: bool = False  # whether the domain's last x is left out
-    exact: bool = False  # whether f itself is used, and not its copy
-    fineness: int = 1  # multiplies the number of nodes
+    columns: tuple[tuple[Survey, Shape], ...] = ()
+    """The columns of f, if it has several. `survey` then sums them up."""
+    open_end: bool = False
+    """Whether the domain's last x is left out."""
+    exact: bool = False
+    """Whether f itself is used, and not its copy."""
+    fineness: int = 1
+    """A factor on the number of nodes."""
 
     @property
     def function(self) -> Function:
@@ -177,11 +186,12 @@ class Problem:
         nodes = self.nodes(low, high, effort)
         t = to_unit_interval(nodes.x, low[:, None], high[:, None])
         basis = chebyshev_basis(t, self.degree + 1)
-        coeffs = np.zeros((low.size, self.degree + 1))  # a first guess, which keeps the last bits
+        # Subtracting a first guess keeps the last bits.
+        coeffs = np.zeros((low.size, self.degree + 1))
         if ends is None:
             coeffs[:, 0] = nodes.y[:, t.shape[1] // 2]
             y, inner = nodes.y - coeffs[:, :1], slice(None)
-        else:  # T_k - T_(k-2) is zero at both ends
+        else:  # T_k - T_(k-2) is zero at both ends.
             coeffs[:, :2] = ends @ [[0.5, -0.5], [0.5, 0.5]]
             y, basis, inner = (
                 nodes.y - combine(coeffs, basis),
@@ -222,7 +232,7 @@ class Problem:
         missed, shifts = y - tail.at(x), np.zeros(len(x))
         if tail.movable and self.metric.squares:
             shifts = least_squares(factors[:, None], missed * factors)[0][:, 0]
-        elif tail.movable:  # bisect for the shift at which the largest errors of each sign agree
+        elif tail.movable:  # Bisect for the shift at which the largest errors of each sign agree.
             low, high = missed.min(axis=1), missed.max(axis=1)
             for _ in range(24):
                 shifts = (low + high) / 2

@@ -78,7 +78,7 @@ def minimax(
 def _solve(matrices: Floats, right: Floats) -> Floats:
     try:
         solution = np.linalg.solve(matrices, right[..., None])
-    except np.linalg.LinAlgError:  # an interval with fewer floats than unknowns
+    except np.linalg.LinAlgError:  # An interval may hold fewer floats than there are unknowns.
         solution = np.linalg.pinv(np.nan_to_num(matrices)) @ right[..., None]
     return np.asarray(solution[..., 0], dtype=np.float64)
 

@@ -14,7 +14,8 @@ from pypace.fitting._pieces import Pieces, chebyshev_in_powers, lowest
 from pypace.fitting._shape import Shape
 from pypace.fitting._types import EPSILON, Floats, Mask
 
-_ORIGIN_CHOICES = np.linspace(-0.2, 0.2, 16) * np.pi / 3  # of a half width, about the middle
+_ORIGIN_CHOICES = np.linspace(-0.2, 0.2, 16) * np.pi / 3
+"""The origins to try, as offsets from a piece's middle in half widths."""
 
 
 def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
@@ -25,7 +26,7 @@ def round_coeffs(pieces: Pieces, origins: Floats, form: Format) -> Floats:
     terms = pieces.coeffs.shape[1]
     half = (pieces.high - pieces.low) / 2
     half[half == 0] = 1
-    exponents = np.frexp(half)[1]  # work in z = (x - origin) / 2^exponent, which cannot overflow
+    exponents = np.frexp(half)[1]  # Work in z = (x - origin) / 2^exponent, which cannot overflow.
     offset = (origins - pieces.low) / half - 1
     powers = chebyshev_in_powers(np.ldexp(1.0, exponents) / half, offset, terms)
     polynomial = np.zeros(pieces.coeffs.shape)
@@ -66,12 +67,12 @@ def shaped_coeffs(pieces: Pieces, origins: Floats, form: Format, shape: Shape) -
         rows = held & (origins == pin.x)
         coeffs[rows, max(coeffs.shape[1] - pin.zeros, 0) :] = 0
         coeffs[rows, -1] = form.nearest(pin.y)
-    if shape.direction and coeffs.shape[1] > 1:  # the slope at an origin must not have rounded over
+    if shape.direction and coeffs.shape[1] > 1:  # Rounding must not reverse the slope at an origin.
         nearest = _arithmetic(form).nearest
         inside = (nearest(pieces.low) <= origins) & (origins <= nearest(pieces.high))
         coeffs[inside & (coeffs[:, -2] * shape.direction < 0), -2] = 0
     for row, tail in zip((0, -1), shape.tails, strict=True):
-        if tail is not None:  # written exactly, because it must hold out to infinity
+        if tail is not None:  # A tail is written exactly, because it must hold out to infinity.
             middle = (pieces.low[row] + pieces.high[row]) / 2
             shift = pieces.coeffs[row, 0] - tail.at(middle) if tail.movable else 0
             line = form.nearest([tail.slope, tail.intercept + shift])
@@ -107,7 +108,7 @@ def local_form(
     plain_loss, local_loss = loss(plain, x), loss(local, x - origins[:, None])
     is_tail = shape.is_tail(half.size)
     use_plain = is_tail | ~needed & (plain_loss <= 1.1 * local_loss + harmless)
-    if not use_plain.all():  # the origins are fetched anyway
+    if not use_plain.all():  # The origins are fetched anyway, so use them wherever they help.
         use_plain = is_tail | ~needed & (plain_loss <= local_loss)
     return np.where(use_plain[:, None], plain, local), np.where(use_plain, 0.0, origins)
 
@@ -141,7 +142,7 @@ def horner(coeffs: Floats, shifted: Floats, roundoff: float) -> tuple[Floats, Fl
     value, rounding, step = coeffs[:, :1] + 0 * shifted, np.zeros(shifted.shape), 0.0 * shifted
     for column in coeffs.T[1:]:
         rounding = (rounding + step) * np.abs(shifted)
-        exact = value == 0  # a step after a leading zero rounds nothing
+        exact = value == 0  # A step after a leading zero rounds nothing.
         value = value * shifted + column[:, None]
         step = np.where(exact, 0, np.abs(value) * roundoff)
     return value, rounding

@@ -18,7 +18,8 @@ class Tail(NamedTuple):
 
     slope: float
     intercept: float
-    movable: bool = False  # whether the fit may choose another intercept
+    movable: bool = False
+    """Whether the fit may choose another intercept."""
 
     def at(self, x: Floats) -> Floats:
         return self.slope * x + self.intercept
@@ -32,9 +33,12 @@ class Pin(NamedTuple):
 
     input: float
     result: float
-    x: float  # the input after range reduction
-    y: float  # what the piece must give there
-    zeros: int = 0  # in a relative fit, the multiplicity of f's zero at x
+    x: float
+    """The input after range reduction."""
+    y: float
+    """What the piece must give at x."""
+    zeros: int = 0
+    """In a relative fit, the multiplicity of f's zero at x."""
 
 
 class Seam(NamedTuple):

@@ -14,8 +14,9 @@ from pypace.fitting._shape import Pin
 from pypace.fitting._spline import MAX_PROGRAMME, fit_spline
 from pypace.fitting._types import Floats
 
-_LEAST_WEIGHTS = (1e-7, 1e-4)  # of the largest, on a spline's error: on a domain, and with tails
-_SLIGHT_OVERSHOOT = 0.02  # of the error; storing the pieces removes an overshoot this small
+_LEAST_WEIGHTS = (1e-7, 1e-4)
+"""The least weight on a spline's error, as a share of the largest: without tails, and with."""
+_SLIGHT_OVERSHOOT = 0.02  # Storing the pieces removes an overshoot below this share of the error.
 _MAX_FINE_PIECES = 64
 
 
@@ -91,7 +92,7 @@ def _spline(problem: Problem, points: Floats, rough: bool) -> Pieces:
         # A reduced range meets its scaled copies at f's own values.
         ends = zip(problem.survey.ends, problem.function(problem.survey.ends), strict=True)
         shape = replace(shape, pins=(*shape.pins, *(Pin(x, y, x, y) for x, y in ends)))
-    if problem.weight:  # a piece with no weight at all would make the constraints singular
+    if problem.weight:  # A piece with no weight at all would make the constraints singular.
         least = _LEAST_WEIGHTS[shape.tails[1] is not None] ** (1 + metric.squares)
         problem = replace(problem, weight=problem.weight.floored(least))
     effort = SEARCH if points.size > _MAX_FINE_PIECES + 1 else replace(FINAL, landmarks=64)
@@ -99,5 +100,5 @@ def _spline(problem: Problem, points: Floats, rough: bool) -> Pieces:
         points[:-1], points[1:], QUICK if rough or points.size > MAX_PROGRAMME else effort
     )
     x, y, weights = nodes.x.ravel(), nodes.y.ravel(), nodes.factors.ravel() ** (1 + metric.squares)
-    metric = replace(metric, relative=False)  # the nodes' factors hold that part
+    metric = replace(metric, relative=False)  # The nodes' factors already make the error relative.
     return fit_spline(points, x, y, weights, problem.degree, shape, metric, rough, firm=True)

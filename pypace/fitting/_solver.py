@@ -12,7 +12,8 @@ import scipy
 
 from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 
-_MAX_DENSE = 1 << 21  # entries of a matrix; storing the pieces mends what this leaves broken
+_MAX_DENSE = 1 << 21
+"""The most entries in a dense matrix. Storing the pieces mends what this limit leaves broken."""
 
 
 def largest_by_group(values: Floats, group: Indices, groups: int) -> Floats:
@@ -62,7 +63,8 @@ class System:
 
     design: Any
     y: Floats
-    piece: Indices  # of each row
+    piece: Indices
+    """The piece that each row belongs to."""
     damping: Any
     terms: int
     equal: Constraints
@@ -101,10 +103,11 @@ class System:
             )
 
         unknowns = start
-        for _ in range(1 if start.any() else 3):  # the later passes undo damping and rounding
+        for _ in range(1 if start.any() else 3):  # The later passes undo damping and rounding.
             unknowns = unknowns + divided(divided(weighted.T @ self.residual(unknowns)), "T")
 
-        fixed = np.zeros((start.size, 0))  # an orthonormal basis of what the equalities decide
+        # This will be an orthonormal basis of what the equalities decide.
+        fixed = np.zeros((start.size, 0))
         if self.equal.sides.size:
             columns = divided(self.equal.rows.T.toarray())
             lengths = np.linalg.norm(columns, axis=0) + 1e-300
@@ -170,7 +173,8 @@ class System:
             [self.equal.rows, scipy.sparse.csr_matrix((self.equal.sides.size, pieces + 1))]
         )
         best, latest = start, residual
-        chosen = np.zeros((2, residual.size), dtype=bool)  # rows bounded from above, and from below
+        # These mark the rows that are bounded from above, and those bounded from below.
+        chosen = np.zeros((2, residual.size), dtype=bool)
         chosen[:, :: max(1, residual.size // (2 * pieces * self.terms))] = True
         for _ in range(8):
             chosen |= [_peaks(latest) & (latest > 0), _peaks(-latest) & (latest < 0)]

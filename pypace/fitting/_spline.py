@@ -18,11 +18,13 @@ from pypace.fitting._shape import Conflict, Shape
 from pypace.fitting._solver import Constraints, System, largest_by_group, piece_rows
 from pypace.fitting._types import EPSILON, Floats
 
-MAX_PROGRAMME = 600  # coefficients, beyond which a linear programme takes too long
+MAX_PROGRAMME = 600  # With more coefficients, a linear programme takes too long.
 
-_LAWSON_ROUNDS = (5, 12)  # for a rough fit and a full one
-_PARTS = 8  # of a piece, whose Bernstein coefficients bound its values and slopes
-_DAMPING = 1e-7  # decides the coefficients that the points leave open
+_LAWSON_ROUNDS = (5, 12)
+"""The rounds for a rough fit and for a full one."""
+_PARTS = 8
+"""The parts of a piece whose Bernstein coefficients bound its values and slopes."""
+_DAMPING = 1e-7  # Damping decides the coefficients that the points leave open.
 
 
 def fit_spline(
@@ -74,7 +76,8 @@ def fit_spline(
     unknowns = system.least_squares(np.ones(x.size), np.zeros(basis.shape[1]))
     if firm and shape.direction and degree and not rough:
         error, spans = np.abs(system.residual(unknowns)).max(), np.abs(basis @ unknowns)[1::terms]
-        for share in (0.5, 0.1, 0.01):  # the steepest least slopes that cost little
+        # Take the steepest lower bound on the slopes that adds little error.
+        for share in (0.5, 0.1, 0.01):
             rises = share * np.minimum(spans, error / heaviest) * ~shape.is_tail(low.size)
             firmer = replace(system, above=inequalities(rises))
             trial = firmer.least_squares(np.ones(x.size), unknowns)
@@ -128,7 +131,7 @@ def _basis(edges: Floats, degree: int, smooth: int, heaviest: Floats) -> Any:
         knots = knots[np.arange(pieces) * repeats + np.arange(2 * order)[:, None]]
         knots = to_unit_interval(knots, edges[:-1], edges[1:])[..., None]
         splines = [np.ones((pieces, terms))]
-        for k in range(1, order):  # the recursion of Cox and de Boor
+        for k in range(1, order):  # This is the recursion of Cox and de Boor.
             left, right = knots[order - k : order], knots[order : order + k]
             rising, falling = splines * (np.array([t - left, right - t]) / (right - left))
             splines = [falling[0], *(rising[:-1] + falling[1:]), rising[-1]]
@@ -166,7 +169,7 @@ def _equalities(edges: Floats, terms: int, shape: Shape) -> tuple[Any, Floats]:
             found.append((rows[int(tail.movable) :], line[int(tail.movable) : terms]))
     for pin in shape.pins:
         holders = {int(np.searchsorted(edges[1:-1], pin.x, side="right"))}
-        if pin.zeros:  # the relative error must stay finite on both sides
+        if pin.zeros:  # The relative error must stay finite on both sides.
             holders.add(int(np.searchsorted(edges[1:-1], pin.x)))
         for piece in holders:
             t = (pin.x - edges[piece]) / (halves[piece] or 1) - 1
@@ -204,7 +207,7 @@ def _inequalities(edges: Floats, terms: int, shape: Shape, rises: Floats) -> tup
             steps, place = rows[1:] - rows[:-1], np.arange(1, rows.shape[0]) % size
             inner = (max(shape.smooth, 0) < place) & (place < size - max(shape.smooth, 0))
             least = inner * rises.repeat(size)[1:] / size
-            kept = (place > 0) | (shape.smooth < 0)  # the others are the jumps between pieces
+            kept = (place > 0) | (shape.smooth < 0)  # Place 0 is the jump between two pieces.
             found.append((shape.direction * steps[kept], least[kept]))
             if shape.seam and shape.smooth < 0:
                 found.append(

@@ -80,7 +80,8 @@ def wide_definition(
     stored_points = round_points(points, kept, pieces.coeffs.shape[1] - 1, form)
 
     if modes.reduction == "exp" and form.name == "float32" and not shape.pins:
-        origins = 0 * pieces.low  # so near zero, origins would gain half an ulp and slow softmax
+        # This near zero, origins would gain only half an ulp and would slow softmax.
+        origins = 0 * pieces.low
 
     def store(ideal: Pieces) -> Definition:
         if origins is None:
@@ -153,13 +154,13 @@ def shape_faults(definition: Definition, shape: Shape, low: float, high: float) 
             x = np.union1d(x, every)
         x = x if shape.seam else x[(low <= x) & (x <= high)]
         y, piece = evaluator(definition, form)(x), _piece_of(definition, x)
-        if shape.seam:  # beyond the reduced range lie its copies
+        if shape.seam:  # Beyond the reduced range lie its copies.
             piece[x < low], piece[x >= high] = faults.size - 1, 0
         np.fmax.at(faults, piece, np.maximum(shape.bounds[0] - y, y - shape.bounds[1]))
         for side in (piece[:-1], piece[1:]):
             np.fmax.at(faults, side, -shape.direction * np.diff(y))
     step = FORMATS[definition.modes.arithmetic.step_dtype(definition.dtype)]
-    if step.bits > 16:  # there are too many inputs to try, so look at the polynomials
+    if step.bits > 16:  # There are too many inputs to try, so look at the polynomials.
         coeffs = definition.coeffs.astype(np.float64)
         origins = 0 if definition.origins is None else definition.origins[:, None]
         slopes = shape.direction * (coeffs * np.arange(coeffs.shape[1])[::-1])[:, :-1]
@@ -197,7 +198,7 @@ def _hit_pins(definition: Definition, pieces: Pieces, shape: Shape) -> Definitio
         return definition
     form, rng = FORMATS[definition.dtype], np.random.default_rng(0)
     inputs, results, x, y, _ = np.array(shape.pins).T
-    scales = np.where(y == 0, 1, results / y)  # those of a range reduction
+    scales = np.where(y == 0, 1, results / y)  # A range reduction scales the results by these.
     piece, coeffs = _piece_of(definition, x), definition.coeffs.astype(np.float64)
     shifted = x - (0 if definition.origins is None else definition.origins[piece])
     for attempt in range(_MAX_NUDGES):
@@ -211,7 +212,7 @@ def _hit_pins(definition: Definition, pieces: Pieces, shape: Shape) -> Definitio
         for i in np.unique(piece[misses != 0]):
             mine = piece == i
             count = min(int(mine.sum()), coeffs.shape[1])
-            if attempt % 4 == 3:  # the lowest terms are too coarse, so try other higher ones
+            if attempt % 4 == 3:  # The lowest terms are too coarse, so vary the higher ones.
                 coeffs[i, :-1] *= 1 + 2 * form.roundoff * rng.uniform(-1, 1, coeffs.shape[1] - 1)
             else:
                 change = polynomial.polyfit(

@@ -27,12 +27,13 @@ _TAILS_WEIGHTED_TO = 256.0
 class Task:
     function: Callable[..., Any]
     is_named: bool
-    low: float  # the pieces are fitted on [low, high]
+    low: float  # The pieces are fitted on [low, high].
     high: float
     metric: Metric
     partition: str | Floats
     modes: Modes
-    shape: Shape  # without its direction and pins, which depend on f's values
+    shape: Shape
+    """The shape without its direction and pins, which depend on f's values."""
     monotone: bool
     exact_at: Floats
     weight: Callable[..., Any] | None
@@ -60,12 +61,13 @@ class Task:
 
     def measured_range(self, form: Format) -> tuple[float, float]:
         """The inputs of this dtype that `max_error` speaks of."""
-        if self.modes.reduction == "exp":  # the others are exact, so one range stands for all
+        # The other reductions are exact, so for them one reduced range stands for all.
+        if self.modes.reduction == "exp":
             return math.log(form.least_normal), math.log(form.largest) - 1e-9
         if self.shape.tails[0] is not None:
             reach = form.largest if form.bits < 16 else _TAILS_MEASURED_TO
             return -reach, self.high if self.shape.tails[1] is None else reach
-        if self.modes.outside == "periodic":  # the upper end begins the next period
+        if self.modes.outside == "periodic":  # The upper end begins the next period.
             return self.low, math.nextafter(self.high, self.low)
         return self.low, self.high
 
@@ -139,7 +141,7 @@ def describe_task(
         task = replace(task, low=low, high=high, modes=modes)
     if not isinstance(partition, str):
         task = _with_points(task, partition)
-    if outside == "periodic":  # the upper end is the lower one again
+    if outside == "periodic":  # The upper end is the lower one again.
         task = replace(
             task, exact_at=np.unique(np.where(task.exact_at == task.high, task.low, task.exact_at))
         )
@@ -200,7 +202,7 @@ def _on_whole_line(task: Task, name: str, default_metric: bool) -> Task:
     reach = max(
         reach, 2 * float(np.abs(np.nan_to_num(task.exact_at, posinf=0, neginf=0)).max(initial=0))
     )
-    if named.tails is None:  # the unit has no reduction for exp, and softmax needs only x <= 0
+    if named.tails is None:  # The unit has no reduction for exp, and softmax needs only x <= 0.
         shape = replace(task.shape, tails=(Tail(0, 0), None), bounds=named.bounds)
         weight = task.weight or (lambda x: softmax_weight(x) ** (1 + task.metric.squares))
         modes = modes._replace(domain=(-math.inf, 0.0))

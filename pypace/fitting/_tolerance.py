@@ -27,10 +27,11 @@ _LAST_RESORTS = (15, 23, 31)
 _MAX_UNIT_PIECES = 1024
 _MAX_FIRST_PIECES = 1024
 _MAX_EVENED_PIECES = 32
-_MARGIN = 0.999  # of tol, for peaks between the inputs that were measured
-_SEARCH_MARGIN = 0.9965  # for peaks between the coarser nodes of a search
+_MARGIN = 0.999  # Aiming below tol allows for peaks between the measured inputs.
+_SEARCH_MARGIN = 0.9965  # This allows for peaks between the coarser nodes of a search.
 _MAX_TRIALS = 24
-_LEAST_WEIGHT = 1 / 64  # of the largest, on the error
+_LEAST_WEIGHT = 1 / 64
+"""The least weight on the error, as a share of the largest."""
 
 
 class ToleranceNotMet(ValueError):
@@ -112,13 +113,13 @@ class _Search:
 
     def degrees(self) -> Iterator[int]:
         """The degrees that are worth trying, the quickest to evaluate first."""
-        if self.task.modes.arithmetic.is_hardware:  # higher powers of x itself mostly add rounding
+        if self.task.modes.arithmetic.is_hardware:  # Higher powers of x itself mostly add rounding.
             yield from (2, 3, 4)
         elif not isinstance(self.task.partition, str):
             yield from (*range(1, 12), *_LAST_RESORTS)
         else:
             tried = set()
-            if self._breaks_dominate(1):  # a high degree cannot save the pieces that they take
+            if self._breaks_dominate(1):  # Each break needs a piece, however high the degree.
                 ends = np.union1d(self.fitter.survey.ends, self.fitter.survey.breaks)
                 for degree in (1, 2, 3, 5, 7):
                     problem = self._problem(degree)
@@ -205,7 +206,7 @@ class _Search:
             if points is None or points.size <= self.task.min_pieces(degree):
                 return None
             fitted = self.fitter.fit_on(points, degree, form, limit)
-            if fitted.pieces <= _MAX_EVENED_PIECES:  # share out the last piece's slack
+            if fitted.pieces <= _MAX_EVENED_PIECES:  # Share out the last piece's slack.
                 evened = self.fitter.fit(fitted.pieces, degree, form)
                 fitted = evened if evened.max_error < fitted.max_error else fitted
             if self.record(fitted):

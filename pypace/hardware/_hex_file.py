@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-_MAX_SPARE_CHARACTERS = 1 << 20  # for comments, beyond those that go with each word
+_MAX_SPARE_CHARACTERS = 1 << 20  # This leaves room for comments.
 _MAX_CHARACTERS_PER_WORD = 256
 _COMMENT = re.compile(r"(//|#)[^\n]*|/\*.*?(\*/|(?P<unclosed>\Z))", re.DOTALL)
 _WORD = re.compile(r"(?P<at>@)?(0x|32'h)?(?P<digits>[0-9a-f][0-9a-f_]*)", re.IGNORECASE)

@@ -12,7 +12,8 @@ from pypace.fitting._types import Floats, Indices
 from pypace.fitting.hardware.inputs import Inputs
 
 _MAX_DEGREE = 7
-_SCREENS = ((16, 128), (128, 16))  # inputs tried, and candidates that go on
+_SCREENS = ((16, 128), (128, 16))
+"""For each screening, the number of inputs tried and the number of candidates kept."""
 
 
 def propose(
@@ -39,7 +40,7 @@ def propose(
         floor = float(problem.metric.total(inputs.floor[first:stop]))
         hopeful = ideal_errors[row] <= max(1.5 * levels[row], ideal_errors[row].min())
         enough = np.flatnonzero(ideal_errors[row] < floor / 100)
-        hopeful[enough[1:]] = False  # a higher degree has nothing left to gain
+        hopeful[enough[1:]] = False  # A higher degree has nothing left to gain.
         size = 1 / (problem.metric.total(inputs.weights[begins[row] : lasts[row] + 1]) or 1)
         jittered = np.zeros((count, ideal_errors.shape[1]))
         degrees = np.flatnonzero(hopeful)

@@ -10,8 +10,8 @@ from pypace.fitting._types import Floats, Indices
 from pypace.fitting.partition.density import subdivide
 
 _CELLS = 2048
-_SAMPLES_PER_CELL = 8  # where the inputs are too many to try
-_BLOCK_VALUES = 1 << 13  # stay in cache
+_SAMPLES_PER_CELL = 8  # Cells are sampled where the inputs are too many to try.
+_BLOCK_VALUES = 1 << 13  # A block of this many values stays in cache.
 
 
 class Inputs:
@@ -35,7 +35,7 @@ class Inputs:
             x = np.unique(form.nearest(x).clip(form.up(low), form.down(high)))
         self._spiky = problem.weight is not None
         self.x, self.y = x, problem.survey.truth(x)
-        if self.metric.squares:  # each input stands for all that round to it
+        if self.metric.squares:  # Each input stands for all the numbers that round to it.
             self.weights = np.sqrt(
                 problem.masses(np.concatenate([[low], x[:-1] / 2 + x[1:] / 2, [high]]))
             )
@@ -46,7 +46,8 @@ class Inputs:
         self.starts = np.union1d(np.searchsorted(x, cell_ends, side="right"), [0, x.size])
         self.cells = self.starts.size - 1
         own_rounding = np.abs(form.nearest(self.y) - self.y) * self.weights
-        self.floor = self.metric.totals(own_rounding, self.starts[:-1])  # no table does better
+        # No table does better than rounding f itself.
+        self.floor = self.metric.totals(own_rounding, self.starts[:-1])
 
     def cuts_at(self, bounds: Floats) -> Indices:
         """Each piece's first cell, and then the count of cells."""
@@ -69,7 +70,7 @@ class Inputs:
         at = low + (high - low) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2
         chosen = np.searchsorted(self.x, at).clip(begin, last)
         if not self.metric.squares:
-            starts = np.unique(chosen)  # each stretch's heaviest input must be tried too
+            starts = np.unique(chosen)  # Each stretch's heaviest input must be tried too.
             heavy = (
                 [first + self.weights[first:stop].argmax() for first, stop in pairwise(starts)]
                 if self._spiky

@@ -15,11 +15,12 @@ from pypace.fitting.hardware.candidates import propose
 from pypace.fitting.hardware.inputs import Inputs
 from pypace.fitting.hardware.pool import Pool
 
-_INTERVAL_BUDGET = 260  # searched over all rounds
+_INTERVAL_BUDGET = 260
+"""The number of intervals to search, over all rounds."""
 _MAX_ROUNDS = 6
-_VARIANTS = 3  # of each piece's interval in a round
+_VARIANTS = 3  # A round tries this many variants of each piece's interval.
 _CANDIDATE_BUDGET = 400_000
-_MAX_CANDIDATES = 4000  # for each interval
+_MAX_CANDIDATES = 4000  # This limit applies to each interval.
 
 
 def unit_definition(
@@ -27,7 +28,7 @@ def unit_definition(
 ) -> Definition:
     """A table of exactly `pieces` pieces that the unit can hold."""
     modes, shape, movable = task.modes, problem.shape, task.free_points
-    if modes.reduction is not None:  # only zero is below this eps
+    if modes.reduction is not None:  # Only zero is below this eps.
         modes = modes._replace(
             eps=form.least, eps_const=0.0 if modes.reduction == "sqrt" else np.inf
         )
@@ -63,7 +64,7 @@ def unit_definition(
         ),
     )
     coeffs = rounded.coeffs.astype(np.float64)
-    if meeting or shape.pins:  # the search would undo these
+    if meeting or shape.pins:  # The search would undo the joins and the pins.
         return define(coeffs, bounds)
     ideal_error = float(problem.metric.total(ideal.errors))
     found = define(

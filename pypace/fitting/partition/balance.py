@@ -12,12 +12,13 @@ import numpy as np
 from pypace.fitting._types import Floats, Indices, Mask
 from pypace.fitting.partition.density import Density, subdivide
 
-BALANCED = 1.003  # the largest error over the least
+BALANCED = 1.003
+"""The ratio of the largest error to the least at which pieces count as balanced."""
 
 _MAX_STEPS = 60
 _MIN_STEPS = 4
-_PIECE_STEPS = 60 * 512  # with many pieces, the first few steps gain nearly everything
-_PATIENCE = 7  # steps without gain
+_PIECE_STEPS = 60 * 512  # With many pieces, the first few steps gain nearly everything.
+_PATIENCE = 7  # The search stops after about this many steps without gain.
 _ALLOTTING_STEPS = 4
 
 

@@ -17,10 +17,10 @@ from pypace.fitting.partition.squares import least_squares_points
 
 _NEAR_OPTIMAL = 1.007
 _NEGLIGIBLE_GAIN = 0.004
-_WIDE_PIECES = 12  # so few pieces are wide enough to need twice the nodes
-_FEW_PIECES = 64  # with so few, one piece whose error is too small wastes a share that matters
-_MAX_LOCAL_PIECES = 24  # with so few, the best points lie near the balanced ones
-_MAX_GREEDY_PIECES = 100  # with more, `lay_out` does as well in a fifth of the time
+_WIDE_PIECES = 12  # Up to this many pieces are wide enough to need twice the nodes.
+_FEW_PIECES = 64  # Up to this many, even one piece with too small an error is a real waste.
+_MAX_LOCAL_PIECES = 24  # Up to this many, the best points lie near the balanced ones.
+_MAX_GREEDY_PIECES = 100  # With more, `lay_out` does as well in a fifth of the time.
 _MAX_GREEDY_COEFFS = 600
 
 
@@ -34,7 +34,8 @@ def optimal_points(problem: Problem, pieces: int, roundoff: float, enough: float
     if pieces == 2 and shape.smooth == 0 and left and right and left.slope != right.slope:
         crossing = (left.intercept - right.intercept) / (right.slope - left.slope)
         return np.array([problem.survey.low, crossing, problem.survey.high])
-    if shape.smooth != 0 or problem.metric.squares:  # else independent pieces are a poor start
+    # In other fits, independent pieces are a poor start.
+    if shape.smooth != 0 or problem.metric.squares:
         points = _best_points(problem, pieces, roundoff, enough, coupled=False)
         if problem.weight is not None and shape.tails[1] is not None:
             # Where the weight is zero any partition is as good, and the tails are the safest.
@@ -96,7 +97,7 @@ def _best_points(
         return float(problem.metric.total(partition.errors))
 
     best = balance(errors_of, density, problem.order, pieces, anchors, exact, enough)
-    if anchors.size > 2 and in_doubt(best):  # a mild kink may not deserve a point
+    if anchors.size > 2 and in_doubt(best):  # A mild kink may not deserve a point.
         free = balance(errors_of, density, problem.order, pieces, ends, np.array([False]), enough)
         best = min(best, free, key=score)
     if not coupled and problem.metric.squares:
@@ -138,7 +139,7 @@ def uniform_points(problem: Problem, pieces: int) -> Floats:
     left, right = problem.shape.tails
     if left is None:
         return np.unique(np.linspace(low, high, pieces + 1))
-    if problem.metric.squares:  # its weight multiplies the squared error
+    if problem.metric.squares:  # This metric's weight multiplies the squared error.
         problem = replace(problem.unweighted, weight=problem.weight and problem.weight.root())
     inner = pieces - 1 - (right is not None)
     x = np.linspace(low, high, 12289)

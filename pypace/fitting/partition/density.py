@@ -20,7 +20,8 @@ class Density:
     """
 
     edges: Floats
-    masses: Floats  # up to each edge
+    masses: Floats
+    """The total mass up to each edge."""
 
     def mass_at(self, x: Floats) -> Floats:
         return np.interp(x, self.edges, self.masses)
@@ -75,5 +76,5 @@ def map_density(
         finer[np.append(0, counts.cumsum())] = edges
         edges = np.maximum.accumulate(finer)
         errors, stale = errors.repeat(counts), stale.repeat(counts)
-    floor = 1e-6 * (masses.mean() or 1e-300)  # keeps the map invertible
+    floor = 1e-6 * (masses.mean() or 1e-300)  # This keeps the map invertible.
     return Density(edges, np.append(0, np.cumsum(masses + floor)))

@@ -22,7 +22,7 @@ def cell_factors(x: Floats, y: Floats, weights: Floats, starts: Indices, degree:
     rows = np.vander(x - x[starts[:-1]].repeat(counts), size, increasing=True)
     rows[:, -1] = y
     rows *= np.sqrt(weights)[:, None]
-    while True:  # factor blocks of each cell's rows, and then blocks of their factors
+    while True:  # Factor blocks of each cell's rows, and then blocks of their factors.
         height = max(min(counts.max(), _ROWS_AT_A_TIME), 2 * size)
         blocks = -(-counts // height)
         padding = blocks * height - counts
@@ -57,7 +57,8 @@ def run_costs(factors: Floats, firsts: Floats, longest: int) -> Floats:
 def cheapest_cuts(costs: Floats, pieces: int) -> Indices:
     """The cell indices, from 0 to K, that make at most `pieces` runs with the least total cost."""
     cells, longest = costs.shape
-    rest = np.append(np.full(cells, np.inf), np.zeros(longest))  # the cost from each cell on
+    # This holds the cost from each cell to the end.
+    rest = np.append(np.full(cells, np.inf), np.zeros(longest))
     choices = []
     for _ in range(pieces):
         totals = costs + np.lib.stride_tricks.sliding_window_view(rest[1:], longest)

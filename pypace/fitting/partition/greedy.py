@@ -10,16 +10,19 @@ from pypace.fitting._types import Floats
 from pypace.fitting.partition.balance import Partition
 from pypace.fitting.partition.density import MANY_BREAKS, Density
 
-_FIRST_LEVELS = 1 / np.array(
-    [2, 1.3, 1.12, 1.06, 1.035, 1.02, 1.012, 1.006]
-)  # of the error to beat
+_FIRST_LEVELS = 1 / np.array([2, 1.3, 1.12, 1.06, 1.035, 1.02, 1.012, 1.006])
+"""The first levels to try, as shares of the error to beat."""
 _MAX_ROUNDS = 4
-_FIRST_WIDTHS = np.array([0.5, 0.8, 0.93, 1.0, 1.07, 1.25, 2.0])  # in typical pieces
-_AROUND_ESTIMATE = np.array([-0.03, -0.012, -0.002, 0.008, 0.025])  # of the bracket
-_FURTHER = np.geomspace(0.1, 20, 8)  # of the way so far
+_FIRST_WIDTHS = np.array([0.5, 0.8, 0.93, 1.0, 1.07, 1.25, 2.0])
+"""The first widths to try, in typical pieces."""
+_AROUND_ESTIMATE = np.array([-0.03, -0.012, -0.002, 0.008, 0.025])
+"""Offsets to try around the estimate, as shares of the bracket."""
+_FURTHER = np.geomspace(0.1, 20, 8)
+"""Steps to try while there is no bracket, as multiples of the width so far."""
 _MAX_NARROWINGS = 10
 _PIECES_PER_BLOCK = 300
-_PRECISION = 1e-3  # in typical pieces
+_PRECISION = 1e-3
+"""How precisely a piece's end is found, in typical pieces."""
 
 
 def improve_greedily(
@@ -52,7 +55,7 @@ def fewest_points(problem: Problem, density: Density, level: float, limit: int) 
     blocks = max(1, int(density.masses[-1] / piece_mass / _PIECES_PER_BLOCK))
     edges = density.position_of(np.linspace(0, density.masses[-1], blocks + 1))
     breaks = problem.survey.breaks
-    if breaks.size > MANY_BREAKS:  # a block that ends at a break wastes less, so it can be short
+    if breaks.size > MANY_BREAKS:  # A block that ends at a break wastes less, so it can be short.
         edges = density.position_of(np.linspace(0, density.masses[-1], 3 * blocks + 1))
         nearest = breaks[np.searchsorted(breaks, edges[1:-1]).clip(0, breaks.size - 1)]
         edges[1:-1] = np.where(

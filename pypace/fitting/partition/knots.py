@@ -16,9 +16,11 @@ from pypace.fitting._shaping import solve_shaped
 from pypace.fitting._types import Floats
 
 _MAX_STEPS = 30
-_PIECE_STEPS = 30 * 128  # with many pieces, the first few steps gain nearly everything
-_REACH = 0.4  # of the narrower neighbour
-_FINEST_BEND = 2.0**-22  # of the domain
+_PIECE_STEPS = 30 * 128  # With many pieces, the first few steps gain nearly everything.
+_REACH = 0.4
+"""How far a knot may move in one step, as a share of the narrower piece beside it."""
+_FINEST_BEND = 2.0**-22
+"""The least gap between knots near a break, as a share of the domain."""
 _LEAST_SHARE = 1 / 32
 
 
@@ -62,7 +64,7 @@ def move_knots(problem: Problem, points: Floats, enough: float) -> Floats:
 def keep_apart(problem: Problem, points: Floats) -> Floats:
     """The points, kept apart near a break, around which a spline's would close up without end."""
     breaks, step = problem.survey.breaks, _FINEST_BEND * np.ptp(problem.survey.ends)
-    if problem.shape.seam:  # f may jump from one period to the next
+    if problem.shape.seam:  # The function may jump from one period to the next.
         breaks = np.union1d(breaks, problem.survey.ends)
     if problem.shape.smooth < 0 or not breaks.size:
         return points

@@ -11,10 +11,11 @@ from pypace.fitting._types import Floats
 from pypace.fitting.partition.balance import Partition
 from pypace.fitting.partition.density import Density
 
-_STARTS_PER_PIECE = (8, 24)  # as many as the budget allows
+_STARTS_PER_PIECE = (8, 24)  # The budget decides within this range.
 _START_BUDGET = 3072
-_WIDTHS = np.array([0, 0.6, 0.72, 0.82, 0.91, 1, 1.1, 1.2, 1.32, 1.45, 1.6, 1.9, 2.5])  # in pieces
-_LEVELS = 48  # tried side by side, in each of two rounds
+_WIDTHS = np.array([0, 0.6, 0.72, 0.82, 0.91, 1, 1.1, 1.2, 1.32, 1.45, 1.6, 1.9, 2.5])
+"""The widths to try from each start, in average pieces."""
+_LEVELS = 48  # This many are tried side by side, in each of two rounds.
 
 
 def lay_out(problem: Problem, density: Density, pieces: int) -> Partition:
@@ -26,7 +27,8 @@ def lay_out(problem: Problem, density: Density, pieces: int) -> Partition:
     edges = density.position_of(unit * (starts[:, None] + _WIDTHS))
     errors = problem.solve(edges[:, 0].repeat(_WIDTHS.size - 1), edges[:, 1:].ravel(), QUICK).errors
     chart = np.pad(errors.reshape(starts.size, -1) ** (1 / problem.order), ((0, 0), (1, 0)))
-    chart = np.minimum.accumulate(chart[:, ::-1], axis=1)[:, ::-1]  # rough errors are upper bounds
+    # Rough errors are upper bounds, so a wider piece's error also bounds a narrower one's.
+    chart = np.minimum.accumulate(chart[:, ::-1], axis=1)[:, ::-1]
 
     high = 1.001 * chart[:, _WIDTHS > 1][:, 0].max()
     low = high / 4

@@ -13,7 +13,7 @@ from pypace.fitting.partition.balance import BALANCED, Partition
 from pypace.fitting.partition.density import Density
 
 _OFFSETS = np.arange(-2.0, 3.0)
-_COARSE_SPACING = 0.03  # above this, rough errors will do
+_COARSE_SPACING = 0.03  # Above this spacing, rough errors will do.
 _LAST_SPACING = 0.001
 _MAX_ROUNDS = 14
 

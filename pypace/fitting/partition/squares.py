@@ -9,11 +9,13 @@ from pypace.fitting.partition.balance import Partition
 from pypace.fitting.partition.density import Density
 from pypace.fitting.partition.dynamic import cell_factors, cheapest_cuts, run_costs
 
-_MAX_PROGRAMMED_PIECES = 128  # with more, no single piece matters enough
-_MAX_PROGRAMMED_DEGREE = 10  # powers of x are too ill-conditioned beyond
-_CELLS_PER_PIECE = (12, 32)  # as many as the budget allows
-_CELL_BUDGET = 512  # with a weight, which makes for more local minima; a third of that without
-_LONGEST = 2.2  # in average pieces
+_MAX_PROGRAMMED_PIECES = 128  # With more, no single piece matters enough.
+_MAX_PROGRAMMED_DEGREE = 10  # Higher powers of x are too ill-conditioned.
+_CELLS_PER_PIECE = (12, 32)  # The budget decides within this range.
+_CELL_BUDGET = 512
+"""The cells for a fit with a weight, which has more local minima. Other fits get a third."""
+_LONGEST = 2.2
+"""The longest piece, as a multiple of the average."""
 
 
 def least_squares_points(problem: Problem, density: Density, balanced: Partition) -> Floats:
@@ -57,7 +59,7 @@ def _costs(problem: Problem, edges: Floats, longest: int, unit: float) -> Floats
     for tail, order, runs in zip(
         problem.shape.tails, (1, -1), ((0 * span, span), (count - 1 - span, span)), strict=True
     ):
-        if tail is not None:  # running sums from that end, where the tail's misses are small
+        if tail is not None:  # Sum from the tail's own end, where its misses are small.
             missed = (nodes.y - tail.at(nodes.x)) / unit
             mass, first, second = (
                 (nodes.factors**2 * missed**k).sum(axis=1)[::order].cumsum() for k in range(3)

@@ -8,12 +8,12 @@ from pypace.fitting._types import Floats, Indices
 from pypace.fitting.partition.dynamic import cell_factors, cheapest_cuts, run_costs
 from pypace.fitting.samples._samples import Samples
 
-_BLOCK = 32  # pieces whose points are found together
+_BLOCK = 32  # The points of this many pieces are found together.
 _CELLS_PER_PIECE = 6
 _MIN_CELLS = 96
-_LONGEST = 64  # cells in a piece
-_MAX_DEGREE = 8  # powers of x are too ill-conditioned beyond
-_WAYS = np.array([-64, -27, -9, -3, -1, 0, 1, 3, 9, 27, 64])  # in samples, that a cut may move
+_LONGEST = 64  # A piece spans at most this many cells.
+_MAX_DEGREE = 8  # Higher powers of x are too ill-conditioned.
+_WAYS = np.array([-64, -27, -9, -3, -1, 0, 1, 3, 9, 27, 64])  # A cut may move by this many samples.
 
 
 def _costs(samples: Samples, starts: Indices, degree: int, longest: int) -> Floats:
@@ -67,6 +67,7 @@ def _among(
         present = np.diff(np.searchsorted(starts, cuts[low : high + 1])).max()
         costs = _costs(samples, starts, degree, max(longest if high - low > 4 else 999, present))
         ends = starts.take(np.add.outer(*map(np.arange, costs.shape)) + 1, mode="clip")
-        costs[ends - starts[:-1, None] <= degree] = np.inf  # too few samples to decide a piece
+        # These runs have too few samples to decide a piece.
+        costs[ends - starts[:-1, None] <= degree] = np.inf
         found.append(starts[cheapest_cuts(costs, high - low)[1:]])
     return np.concatenate(found)

@@ -31,7 +31,7 @@ from pypace.fitting.samples._search import Search, values_at
 _DEFAULT_PIECES = 16
 _DEFAULT_DEGREE = 3
 _MAX_DEGREE = 20
-_MAX_PIECES_FOR_TOL = 4096  # unless the caller allows more
+_MAX_PIECES_FOR_TOL = 4096  # The caller may allow more.
 _SEARCHED_COLUMNS = 16
 _PLOTTED = 2048
 
@@ -162,8 +162,10 @@ def _with_direction(column: Search) -> Search:
 @dataclass(frozen=True)
 class _Fitted:
     definition: Definition
-    residuals: Floats  # unweighted, and relative under "rel"
-    error: float  # the figure that `tol` bounds
+    residuals: Floats
+    """The unweighted residuals, which are relative under "rel"."""
+    error: float
+    """The figure that `tol` bounds."""
 
 
 @dataclass(frozen=True)
@@ -186,9 +188,9 @@ class _Fitter:
         if len(self.columns) == 1:
             return first
         y = np.vstack([column.samples.y for column in self.columns])
-        if first.metric.relative:  # then no column counts for more because it is larger
+        if first.metric.relative:  # No column should count for more because it is larger.
             y /= np.exp(np.log(np.abs(y)).mean(axis=1, keepdims=True))
-        elif len(y) > _SEARCHED_COLUMNS:  # their principal components need the same points
+        elif len(y) > _SEARCHED_COLUMNS:  # Their principal components need the same points.
             _, sizes, rows = np.linalg.svd(y - y.mean(axis=1, keepdims=True), full_matrices=False)
             y = (sizes[:, None] * rows)[:_SEARCHED_COLUMNS]
         return replace(first, samples=replace(first.samples, y=y))
@@ -232,7 +234,7 @@ class _Fitter:
                 met, best = middle, trial
             else:
                 failed = middle
-        while met > 1:  # a thorough search often does with fewer
+        while met > 1:  # A thorough search often needs fewer pieces.
             expected = met * (best.error / tol) ** (1 / (self.search.degree + 1))
             met = int(np.clip(np.ceil(expected), met - 1 - met // 16, met - 1 - met // 64))
             if (trial := self.fit(met, thorough=True)).error > tol:

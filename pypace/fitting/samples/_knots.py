@@ -16,11 +16,13 @@ from pypace.fitting._pieces import Pieces, to_unit_interval
 from pypace.fitting._types import EPSILON, Floats, Indices, Mask
 from pypace.fitting.samples._samples import Samples
 
-_REACH = 0.45  # of the way to its neighbour, that a knot may go in one step
+_REACH = 0.45  # A knot may go this share of the way to its neighbour in one step.
 _JOLTS = 12
-_MAX_SWING = 1.5  # of a piece, in spreads of y, before it counts as wild between the samples
-_NARROW = 0.25  # of the average number of samples in a piece
-_NARROW_COST = 6.0  # in variances of the noise, for each factor of e below that
+_MAX_SWING = 1.5
+"""How far a piece may swing between the samples, in spreads of y, before it counts as wild."""
+_NARROW = 0.25  # A piece is narrow below this share of the average number of samples.
+_NARROW_COST = 6.0
+"""A narrow piece's cost, in variances of the noise, for each factor of e below `_NARROW`."""
 
 
 @cache
@@ -47,7 +49,8 @@ class Spline:
     points: Floats
     degree: int
     smooth: int
-    all_x: Floats  # of the distinct samples that `samples` stand for
+    all_x: Floats
+    """The x of the distinct samples that `samples` stand for."""
     narrow_cost: float = _NARROW_COST
 
     def on(self, points: Floats) -> "Spline":
@@ -72,7 +75,8 @@ class Spline:
         sums[counts > 0] = np.add.reduceat(weighted, (counts.cumsum() - counts)[counts > 0], 1).T
         scale = np.where(counts > 0, sums[:, 0], samples.weights.min())[:, None] ** -0.5
         k = np.arange(terms)
-        gram = (sums[:, k + k[:, None]] + sums[:, abs(k - k[:, None])]) / 2  # of T_i T_j
+        # This uses T_i T_j = (T_(i+j) + T_|i-j|) / 2.
+        gram = (sums[:, k + k[:, None]] + sums[:, abs(k - k[:, None])]) / 2
         gram = gram * scale[..., None] ** 2 + np.diag(4 * EPSILON * (k + 1))
         sides = (sums[:, len(basis) :] * scale).reshape(counts.size, -1, terms).swapaxes(1, 2)
         return _NormalEquations(basis[:terms], scale, gram, sides)

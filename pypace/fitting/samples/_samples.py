@@ -8,9 +8,9 @@ import numpy as np
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.partition.dynamic import cell_factors
 
-_ROWS_AT_A_TIME = 1 << 16  # so that memory does not grow with the samples
+_ROWS_AT_A_TIME = 1 << 16  # Batches keep memory from growing with the samples.
 _MAX_NODES = 6
-_GROWTH = 1.5  # of cells, away from a partition point
+_GROWTH = 1.5  # Cells grow by this factor away from a partition point.
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,14 @@ class Samples:
         unit = (self.x - low.repeat(counts)) / (high - low).repeat(counts)
         each = np.array([cell_factors(unit, y, self.weights, starts, nodes) for y in self.y])
         each *= np.copysign(1, np.diagonal(each, axis1=2, axis2=3))[..., None]
-        factors = each[0]  # they differ only in their last column
+        factors = each[0]  # The factors for each y differ only in their last column.
         diagonal = np.maximum(factors[:, k, k], 1e-14 * factors[:, :1, 0])
         jacobi = np.zeros((counts.size, nodes, nodes))
         jacobi[:, k, k] = np.diff(factors[:, k, k + 1] / diagonal, prepend=0)
         jacobi[:, k[1:], k[:-1]] = diagonal[:, 1:] / diagonal[:, :-1]
         unit, vectors = np.linalg.eigh(jacobi)
-        roots = vectors[:, 0] * diagonal[:, :1]  # of the weights, with either sign
+        # These are square roots of the weights, with either sign.
+        roots = vectors[:, 0] * diagonal[:, :1]
         y = (each[..., None, :nodes, -1] @ vectors)[..., 0, :] / roots
         x = (low + unit * (high - low)).clip(low, high)
         used = np.abs(vectors[:, 0]) > 1e-8

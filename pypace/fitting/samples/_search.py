@@ -23,12 +23,12 @@ from pypace.fitting.samples._knots import (
 from pypace.fitting.samples._minimax import minimax_points
 from pypace.fitting.samples._samples import Samples
 
-_STAND_INS = 1024  # at least
+_STAND_INS = 1024  # Many coefficients raise this number.
 _STAND_INS_PER_COEFF = 16
 _EXCHANGES = 24
-_MAX_EXCHANGING_PIECES = 200  # with more, no single knot matters enough
-_MAX_POLISHED = 20_000  # samples; with more, no single one matters enough
-_PASSES = 5  # over all the samples, at most
+_MAX_EXCHANGING_PIECES = 200  # With more, no single knot matters enough.
+_MAX_POLISHED = 20_000  # With more samples, no single one matters enough.
+_PASSES = 5  # This limits the passes over all the samples.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Search:
         thorough &= self.shape.smooth >= 0 and pieces <= _MAX_EXCHANGING_PIECES
         if thorough:
             spline = self._exchanged(spline, pieces)
-        for _ in range(_PASSES):  # each has its finest stand-ins around the latest points
+        for _ in range(_PASSES):  # Each pass has its finest stand-ins around the latest points.
             spline = self._spline(spline.points)
             moved = self._moved(spline, 40, 1e-7)
             gain, spline = 1 - moved.score / spline.score, moved

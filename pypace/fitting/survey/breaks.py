@@ -5,8 +5,8 @@ import numpy as np
 from pypace.fitting._types import Floats, Function, Indices
 from pypace.fitting.survey.panels import FINEST_FLOATS, Panels, end_values
 
-_NARROW = 2.0**-17  # of the domain: detail finer than this may be a break
-_SHARP = 2.0**-30  # detail finer than this is a break of its own, however near the next one
+_NARROW = 2.0**-17  # Detail finer than this share of the domain may be a break.
+_SHARP = 2.0**-30  # Detail finer than this is a break of its own, however near the next one.
 
 
 def find_breaks(f: Function, edges: Floats, relative: bool) -> Floats:
@@ -28,7 +28,7 @@ def find_breaks(f: Function, edges: Floats, relative: bool) -> Floats:
                 breaks += jumps
                 continue
             steep = run[widths[run] <= 16 * least]
-            if steep[0] > 0 and steep[-1] < widths.size - 1:  # a steep end is no kink
+            if steep[0] > 0 and steep[-1] < widths.size - 1:  # A steep end is not a kink.
                 narrowest = run[widths[run] <= 1.5 * least]
                 breaks.append(_simplest_between(edges[narrowest[0]], edges[narrowest[-1] + 1]))
     found: Floats = np.unique(breaks)

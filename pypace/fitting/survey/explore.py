@@ -23,15 +23,17 @@ from pypace.fitting.survey.panels import (
 )
 
 _SCAN = (1 << 17) + 1
-_SCAN_PER_OCTAVE = 768  # on a logarithmic scale
+_SCAN_PER_OCTAVE = 768
 _FIRST_PANELS = 256
-_OVERLAP = 0.03  # panels look this far past their edges, or a kink on an edge would go unseen
+_OVERLAP = 0.03
+"""How far a panel looks past its edges, in widths, so that it sees a kink on an edge."""
 _SPLITS_PER_ROUND = 4096
-_MAX_CROWDED = 100_000  # unresolved panels among others that are, beyond which f counts as noise
+_MAX_CROWDED = 100_000
+"""The number of unresolved panels in dense clusters beyond which f counts as noise."""
 _MAX_PANELS = 1 << 21
 _MAX_CHECKS = 12
-_FAINT = 1e-4  # of |f|: only a residual below this can be noise
-_SLIVER = 2.0**-20  # of the domain: a straight panel this narrow is not worth keeping
+_FAINT = 1e-4  # Only a residual below this share of |f| can be noise.
+_SLIVER = 2.0**-20  # A straight panel below this share of the domain is not worth keeping.
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,22 @@ class Survey:
 
     low: float
     high: float
-    function: Function  # for the search: a quick copy of f
-    truth: Function  # for results: f itself, unless its calls are limited
-    landmarks: Floats  # sorted, from one end of the domain to the other, dense where f has detail
-    breaks: Floats  # sorted jumps and kinks, each as the first x of its right side
-    largest: float  # of |f|
-    noise: float  # roughness that splitting did not remove
-    blur: float  # how far `function` may be from `truth`
-    doubt: float = 0.0  # how far `truth` may be from f, with limited calls or near a limit
+    function: Function
+    """A quick copy of f, for the search."""
+    truth: Function
+    """The function for results: f itself, unless its calls are limited."""
+    landmarks: Floats
+    """Sorted points from one end of the domain to the other, dense where f has detail."""
+    breaks: Floats
+    """Sorted jumps and kinks, each as the first x of its right side."""
+    largest: float
+    """The largest |f|."""
+    noise: float
+    """The roughness that splitting did not remove."""
+    blur: float
+    """How far `function` may be from `truth`."""
+    doubt: float = 0.0
+    """How far `truth` may be from f, with limited calls or near a limit."""
 
     @property
     def ends(self) -> Floats:
@@ -60,7 +70,7 @@ def scan_points(low: float, high: float, count: int, per_octave: int = _SCAN_PER
     for sign, near, far in ((1, low, high), (-1, -high, -low)):
         far = min(far, (high - low) / count * 2 * per_octave)
         stretches = [(near, far, per_octave)]
-        if near <= 0:  # there is no end to the octaves, so the deeper ones get fewer points
+        if near <= 0:  # The octaves never end towards zero, so the deeper ones get fewer points.
             middle = min(far, 1) * 2.0**-14
             stretches = [(middle * 2.0**-32, middle, per_octave // 8), (middle, far, per_octave)]
         for start, stop, density in stretches:
@@ -74,15 +84,15 @@ def scan_points(low: float, high: float, count: int, per_octave: int = _SCAN_PER
 class Explorer:
     """Surveys an f that may be called freely. Detail below `tol` may be taken for noise."""
 
-    children = 8  # of a panel that is split
-    steepest = 1 / 16  # the least that |f| may fall to within a panel, in a relative fit
+    children = 8  # A panel is split into this many.
+    steepest = 1 / 16  # In a relative fit, |f| may fall to this share of its size within a panel.
 
     def __init__(self, f: Function, low: float, high: float, relative: bool, tol: float) -> None:
         self.f, self.low, self.high, self.relative, self.tol = f, low, high, relative, tol
         self._crowded, self._scale, self.largest_miss = 0, 0.0, 0.0
         edges = self.first_edges()
         self._edges, self.panels = [edges], self._interpolate(edges[:0], edges[:0])
-        self._rough = np.zeros(0, dtype=bool)  # which panels were left unresolved
+        self._rough = np.zeros(0, dtype=bool)  # This marks the panels that were left unresolved.
         self._refine(edges[:-1], edges[1:])
 
     def survey(self, checks: Floats | None) -> Survey:
@@ -148,12 +158,12 @@ class Explorer:
     def is_noise(self, parents: Panels, roughness: Floats, by_child: Floats) -> Mask:
         """Which panels have a faint roughness that is all over them, and no less in their parts."""
         noisy: Mask = (roughness < _FAINT) & (np.sort(by_child, axis=1)[:, 2] > roughness / 16)
-        if noisy.any():  # many small kinks look the same, but between two of them f is smooth
+        if noisy.any():  # Many small kinks look like noise, but between two of them f is smooth.
             suspects = parents.take(noisy)
             width = (suspects.high - suspects.low)[:, None]
             starts = suspects.low[:, None] + width * [0.23, 0.51, 0.82]
             parts = self._interpolate(starts.ravel(), (starts + width / 256).ravel())
-            # So is a staircase, but that is mostly f's own rounding, and counts only if it must.
+            # A staircase is smooth there too, but is mostly f's rounding. Only big steps count.
             steps = suspects.residual * (1 if self.relative else suspects.size)
             wanted = ((suspects.residual > 1e-6) & (steps > self.tol / 16) & (self.tol > 0)).repeat(
                 3
@@ -186,7 +196,7 @@ class Explorer:
 
     def _urgency(self, panels: Panels) -> Floats:
         urgency = self.roughness(panels)
-        if self.relative:  # close in on a zero that f only touches
+        if self.relative:  # Close in on a zero that f only touches.
             urgency[(panels.least < self.steepest) & (panels.size > LEAST_NORMAL)] = 1
         return np.asarray(urgency * (panels.floats > FINEST_FLOATS))
 

@@ -12,9 +12,11 @@ from numpy.polynomial import Chebyshev, chebyshev
 
 from pypace.fitting._types import EPSILON, Floats, Function, Mask
 
-_STEP = 4  # the ratio between the distances of two rungs
+_STEP = 4
+"""The ratio between the distances of two neighbouring rungs from the end."""
 _RUNG = chebyshev.chebpts2(9)
-_RUNG_WIDTH = 0.00517  # of its distance: so narrow that all but noise is a quintic there
+_RUNG_WIDTH = 0.00517
+"""A rung's half width over its distance: so narrow that all but noise is a quintic there."""
 _PATCH_NODES = chebyshev.chebpts1(32) / 2 + 0.5
 _MAX_PATCH_DEGREE = 16
 
@@ -27,9 +29,12 @@ class Patch:
 
     end: float
     polynomial: Chebyshev
-    distances: Floats  # ascending; below the first, f is not even called
-    noises: Floats  # f's, at those distances
-    doubt: float = 0.0  # how far the polynomial may be from the true function
+    distances: Floats
+    """Ascending distances from the end. Below the first, f is not even called."""
+    noises: Floats
+    """The noise of f at those distances."""
+    doubt: float = 0.0
+    """How far the polynomial may be from the true function."""
 
     def covers(self, x: Floats) -> Mask:
         return np.asarray(np.abs(x - self.end) <= self.distances[0])
@@ -70,7 +75,7 @@ def find_patch(f: Function, end: float, other_end: float) -> Patch | None:
             ):
                 return patch
         if was_noisy and changes[-1] == 0 and changes[-2:][0] > 1e-9 * scale:
-            return None  # cancellation has taken every digit
+            return None  # Cancellation has taken every digit.
         if distance < 1e-9 * min(width, 1) and changes[-2:].max() <= EPSILON * scale:
             return constant(values[-1] * (abs(values[-1]) > 4 * EPSILON * scale), distance)
     # The floats ran out first. There is a limit if the changes were shrinking geometrically.

@@ -12,8 +12,8 @@ from pypace.fitting._pieces import chebyshev_in_powers, to_unit_interval
 from pypace.fitting._types import EPSILON, Floats, Function, Indices, Mask
 
 TERMS = 16
-FINEST_FLOATS = 64  # a panel with no more floats than this is never split
-RESOLVED = 64 * EPSILON  # a residual below this, relative to |f|, is rounding
+FINEST_FLOATS = 64  # A panel with no more floats than this is never split.
+RESOLVED = 64 * EPSILON  # A residual below this, relative to |f|, is rounding.
 
 NODES = chebyshev.chebpts2(TERMS)
 _TO_COEFFS = np.linalg.inv(chebyshev.chebvander(NODES, TERMS - 1)).T
@@ -24,13 +24,19 @@ _TO_POWERS = np.vstack(chebyshev_in_powers(np.ones(1), np.zeros(1), TERMS))
 class Panels(NamedTuple):
     low: Floats
     high: Floats
-    middle: Floats  # of the nodes, which may reach a little past the panel
-    half: Floats  # the nodes' reach from there
+    middle: Floats
+    """The middle of the nodes, which may reach a little past the panel."""
+    half: Floats
+    """How far the nodes reach from their middle."""
     coeffs: Floats  # (N, TERMS) in Chebyshev's basis, relative to `size`
-    size: Floats  # of |f|
-    least: Floats  # the least |f| at the nodes, relative to `size`, and 0 if f changes sign
-    residual: Floats  # the largest of the last coefficients
-    floats: Floats  # how many the panel holds
+    size: Floats
+    """The size of |f|."""
+    least: Floats
+    """The least |f| at the nodes, relative to `size`, or 0 if f changes sign."""
+    residual: Floats
+    """The largest of the last coefficients."""
+    floats: Floats
+    """How many floats the panel holds."""
 
     def take(self, rows: Indices | Mask | slice) -> "Panels":
         return Panels(*(field[rows] for field in self))
@@ -60,7 +66,7 @@ def interpolate(
     y = f(x)
     size = np.maximum(np.abs(y).max(axis=1), max(scale, LEAST_DOUBLE))
     floats = (high - low) / np.spacing(np.maximum(np.abs(low), np.abs(high)))
-    base = y[:, TERMS // 2, None]  # taken out first, to keep the last bits
+    base = y[:, TERMS // 2, None]  # Subtracting this first keeps the last bits.
     coeffs = (y / size[:, None] - base / size[:, None]) @ _TO_COEFFS
     # Undo the rounding of the nodes, to first order.
     misplaced = (
@@ -89,7 +95,7 @@ def stand_in(f: Function, panels: Panels) -> Function:
     terms = 1 + np.flatnonzero(np.append(True, coeffs[:, 1:].any(axis=0)))[-1]
     powers = (coeffs @ _TO_POWERS)[:, :terms] * panels.size[:, None]
     local = powers.copy()
-    for k in range(1, terms):  # one division at a time, since the powers of `half` may overflow
+    for k in range(1, terms):  # Divide step by step, since the powers of `half` may overflow.
         local[:, k:] /= panels.half[:, None]
     representable = np.isfinite(local) & ((np.abs(local) > 1e-290) | (powers == 0))
     kept = np.flatnonzero(representable.all(axis=1))
@@ -100,7 +106,7 @@ def stand_in(f: Function, panels: Panels) -> Function:
     coeffs, origins = np.full((points.size - 1, terms), np.nan), np.zeros(points.size - 1)
     coeffs[rows], origins[rows] = local[kept, ::-1], panels.middle[kept]
     table = Table(coeffs, points, origins=origins, outside="nan")
-    last = points[-1]  # the table would give its last piece there, though f may jump
+    last = points[-1]  # The table would use its last piece here, though f may jump.
 
     def function(x: Floats) -> Floats:
         y: Floats = table(x)

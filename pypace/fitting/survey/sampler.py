@@ -51,7 +51,8 @@ class Sampler:
 
         for end, other in ((source.low, source.high), (source.high, source.low)):
             if np.isnan(quietly(np.array([end]))[0]):
-                self(np.array([end + (other - end) * 0.0137]))  # names a NaN that is not isolated
+                # This raises if f is NaN away from the end too.
+                self(np.array([end + (other - end) * 0.0137]))
                 if (patch := find_patch(quietly, end, other)) is None:
                     raise ValueError(f"f is nan at x = {end}, and has a pole or no limit there")
                 self._patches.append(patch)

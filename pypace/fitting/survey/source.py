@@ -14,7 +14,7 @@ from pypace.fitting._types import Floats
 _Caller = Callable[[Callable[..., Any], Floats], Any]
 
 
-_MAX_COLUMNS = 4096  # each is surveyed and solved for in turn
+_MAX_COLUMNS = 4096  # Each column is surveyed and solved for in turn.
 
 
 class Undefined(ValueError):
@@ -22,7 +22,7 @@ class Undefined(ValueError):
 
 
 def _call_with_array(function: Callable[..., Any], x: Floats) -> Any:
-    return function(x.copy())  # it may write to its argument
+    return function(x.copy())  # The function may write to its argument.
 
 
 def _call_with_tensor(function: Callable[..., Any], x: Floats) -> Any:
@@ -61,10 +61,12 @@ class Source:
         self.name, (self.low, self.high) = name, domain
         self.max_calls, self.calls_left = max_calls, max_calls or sys.maxsize
         self._function, self._progress = function, progress
-        self._known: dict[float, Floats] = {}  # every value so far, if the calls are limited
+        # This holds every value so far, if calls are limited.
+        self._known: dict[float, Floats] = {}
         probe = self.low + (self.high - self.low) * np.linspace(0.11, 0.93, 7)
         self.value_shape = self._choose_caller(probe)
-        self.columns = max(math.prod(self.value_shape), 1)  # with none, a column of zeros stands in
+        # If there are no columns, a column of zeros stands in.
+        self.columns = max(math.prod(self.value_shape), 1)
         if self.columns > _MAX_COLUMNS:
             raise ValueError(f"{name} has {self.columns} columns; fit takes up to {_MAX_COLUMNS}")
         # The columns mostly ask for the same points, one after the other.
@@ -78,7 +80,8 @@ class Source:
             return self._in_batches(x) if self.columns == 1 else self._recall(x.tobytes())
         new = [point for point in np.unique(x).tolist() if point not in self._known]
         self._spend(len(new))
-        self._known.update(dict.fromkeys(new, np.full(self.columns, np.nan)))  # in case f raises
+        # The points stay NaN if f raises.
+        self._known.update(dict.fromkeys(new, np.full(self.columns, np.nan)))
         self._known.update(zip(new, self._in_batches(np.array(new)), strict=True))
         return np.array([self._known[point] for point in x.tolist()]).reshape(-1, self.columns)
 
@@ -96,7 +99,8 @@ class Source:
             self._spend(x.size)
             try:
                 shape = np.shape(self._caller(self._function, x))
-            except Exception:  # the wrong kind of argument; a real fault recurs with floats
+            except Exception:
+                # The argument may be of the wrong kind. A real fault recurs with floats.
                 continue
             if shape[:1] == x.shape:
                 return tuple(shape[1:])

@@ -11,8 +11,8 @@ from pypace.fitting.survey.explore import Explorer, Survey
 from pypace.fitting.survey.panels import FINEST_FLOATS, NODES, Panels
 from pypace.fitting.survey.source import Source
 
-_SHARE_OF_TOL = 1 / 8  # that the panels aim for
-_CALLS_PER_CHECK = 6  # one call in this many goes to the scan
+_SHARE_OF_TOL = 1 / 8  # The panels aim for this share of tol.
+_CALLS_PER_CHECK = 6  # One call in this many goes to the scan.
 
 
 class ThriftyExplorer(Explorer):
@@ -26,7 +26,8 @@ class ThriftyExplorer(Explorer):
         self._source, self._max_calls = source, source.max_calls
         count = min(source.max_calls // _CALLS_PER_CHECK, 1 << 16)
         fractions = (np.arange(count) + 0.382) / max(count, 1)
-        f(source.low + (source.high - source.low) * fractions)  # before the panels take every call
+        # Scan first, before the panels use up the calls.
+        f(source.low + (source.high - source.low) * fractions)
         super().__init__(f, source.low, source.high, relative, tol)
 
     def survey(self, checks: Floats | None) -> Survey:

@@ -15,7 +15,8 @@ _ROUNDS = 4
 _SPLITS_PER_ROUND = 2048
 _PARTS = np.arange(1, 8) / 8
 _LANDMARKS = 256
-_FLOOR = 1e-30  # of the largest weight, so that a piece without any still follows f
+_FLOOR = 1e-30
+"""The least weight, as a share of the largest, so that a piece without any still follows f."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Weight:
     def _peaks(self) -> tuple[Floats, Indices]:
         """Heights, and at [k, i] the index of the highest among the 2^k points from i on."""
         steps = np.abs(np.diff(self.values, prepend=1)) + np.abs(np.diff(self.values, append=1))
-        heights = self.values * (1 + 1e-9 * steps)  # on a plateau, its edges count most
+        heights = self.values * (1 + 1e-9 * steps)  # The edges of a plateau count most.
         levels = [np.arange(heights.size)]
         while (span := 2 ** (len(levels) - 1)) < heights.size:
             left, right = levels[-1], np.append(levels[-1][span:], levels[-1][-span:])

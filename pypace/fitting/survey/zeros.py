@@ -27,7 +27,8 @@ class Zeros:
 
     def divided_out(self, f: Function) -> Function:
         def quotient(x: Floats) -> Floats:
-            for pin in self.pins:  # it has no value at a zero, so take that from just beside
+            # The quotient has no value at a zero, so take it from just beside.
+            for pin in self.pins:
                 step = max(4 * np.spacing(abs(pin.x)), 1e-40 * (self.high - self.low))
                 beside = pin.x + (step if pin.x < self.high else -step)
                 x = np.where(np.abs(x - pin.x) < step, beside, x)

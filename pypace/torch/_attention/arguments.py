@@ -61,7 +61,7 @@ def checked(
             mask, diagonal = None, _diagonal_of(mask, is_causal, query, key)
         else:
             _require_dense(attn_mask=mask)
-            if is_causal and query.ndim != 4:  # only PyTorch's fused kernels take both
+            if is_causal and query.ndim != 4:  # Only PyTorch's fused kernels take both.
                 raise ValueError("attn_mask and is_causal=True together need a 4-d query")
     if is_autocasting(query):
         query, key, value, mask = map(_as_autocast_would, (query, key, value, mask))

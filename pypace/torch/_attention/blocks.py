@@ -90,7 +90,7 @@ def _by_heads(attend: Callable[[Operands], Tensor], operands: Operands, most: in
         return attend(operands)
     dim = next(dim for dim, size in enumerate(leading) if size > 1) - operands.query.ndim
     sizes = [_size(tensor, dim) for tensor in operands]
-    groups = math.gcd(*[size for size in sizes if size > 1])  # query heads stay with their keys
+    groups = math.gcd(*[size for size in sizes if size > 1])  # Query heads stay with their keys.
     if groups == 1:
         return attend(operands)
     step = max(most * groups // math.prod(leading), 1)

@@ -97,7 +97,7 @@ def for_queries(
     of_greatest /= tl.maximum(ties, 1)
     tl.store(at(row_grads, batch, head, queries, OF_TOTAL), of_total, live)
     tl.store(at(row_grads, batch, head, queries, OF_GREATEST), of_greatest, live)
-    if tl.max(ties) > 1:  # which is rare, so they are found again
+    if tl.max(ties) > 1:  # Ties are rare, so the tied keys are found again rather than stored.
         for start in tl.range(0, by_any, KEYS, num_stages=1):
             keys = start + tl.arange(0, KEYS)
             k = load_tile(key, key_tiles, batch, key_head, start, key_count, KEYS, WIDTH)
