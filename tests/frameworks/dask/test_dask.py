@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def tables():
     return [pypace.fit(name, pieces=4) for name in ("exp", "reciprocal", "rsqrt")]
 
 
+@mock.patch.dict(os.environ)  # Dask sets thread counts there, which later tests would inherit.
 def test_blocks_run_in_worker_processes(rng):
     distributed = pytest.importorskip("distributed")
     coeffs, points = random_table(rng, 9, 3)
