@@ -46,6 +46,11 @@ def as_array(value: Any, name: str) -> Any:
     return value
 
 
+def is_eager(x: Any) -> bool:
+    """Whether x has its values, and no transformation is under way."""
+    return not isinstance(x, Tracer) and get_opaque_trace_state() == _NO_TRACE
+
+
 def _place(plan: Any, x: Any) -> Any:
     """A copy on each of x's devices, which pins a computation there only if x does."""
     sharding = x.sharding

@@ -6,7 +6,8 @@ from pypace._frameworks.jax import _private  # noqa: F401  It checks JAX's versi
 
 # isort: split
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from pypace._arrays.numpy import dtype_name
 from pypace._frameworks.jax import elementwise, kernel, rows, values  # noqa: F401  They register the derivatives.
 from pypace._frameworks.jax.call import Call, Operands
 from pypace._frameworks.jax.kernel import bind
-from pypace._frameworks.jax.operands import as_array, plan_beside, raw_table
+from pypace._frameworks.jax.operands import as_array, is_eager, plan_beside, raw_table
 from pypace._frameworks.jax.sharding import with_aligned_types
 from pypace._ops import Operation, Options
 from pypace._ops.operation import ArrayType
@@ -29,8 +30,16 @@ def _run(call: Call, operands: Operands) -> Any:
     ]
 
 
-# The cache is keyed by sizes, modes and marks, so it holds no table.
-_compiled = jax.jit(_run, static_argnums=0, inline=True)
+@functools.lru_cache(maxsize=2048)  # The keys are sizes, modes and marks, so it holds no table.
+def _compiled(call: Call) -> Callable[[Operands], Any]:
+    def pypace_call(operands: Operands) -> Any:
+        return _run(call, operands)
+
+    return jax.jit(pypace_call, inline=True)
+
+
+# For each `Table`, the compiled function and the plan of each kind of eager call on x alone.
+_eager: weakref.WeakKeyDictionary[Source, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def run(
@@ -47,6 +56,12 @@ def run(
     for name, array in zip(operation.inputs[1:], arrays[1:], strict=True):
         if array is not None:
             operands[name] = as_array(array, name)
+    key = None
+    if len(operands) == 1 and not (source.arrays or operation.has_axis) and is_eager(x):
+        key = operation, options, x.dtype, x.sharding, x.committed
+        if known := _eager.get(source, {}).get(key):
+            return known[0](operands | known[1])
+
     description, numbers = raw_table(x, source) if source.arrays else (None, {})
     if len(operands) > 1 or operation.has_axis:
         types = {name: ArrayType(a.shape, dtype_name(a.dtype)) for name, a in operands.items()}
@@ -56,7 +71,7 @@ def run(
     if operation.has_axis:  # A negative axis stays right under `vmap`.
         options = options._replace(axis=row_axis(options.axis, x.ndim) - x.ndim)
     if description:
-        return _compiled(Call(operation, (description,), options), operands | numbers)
+        return _compiled(Call(operation, (description,), options))(operands | numbers)
 
     dtype = operation.plan_dtype(dtype_name(x.dtype), tables)
     descriptions: tuple[Any, ...] = ()
@@ -69,7 +84,9 @@ def run(
         jax.typeof(array).sharding.mesh.explicit_axes for array in operands.values()
     )
     call = Call(operation, descriptions, options, marks)
-    return (_run if is_direct else _compiled)(call, operands | numbers)
+    if key:
+        _eager.setdefault(source, {})[key] = _compiled(call), numbers
+    return _run(call, operands | numbers) if is_direct else _compiled(call)(operands | numbers)
 
 
 def cast(array: Any, dtype: str) -> Any:
