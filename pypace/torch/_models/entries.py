@@ -110,7 +110,8 @@ class Entry:
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__code__"):
-            raise AttributeError(name)
+            hint = "; TorchScript cannot take it, so use torch.export" * (name == "__globals__")
+            raise AttributeError(f"a method of a model on tables has no {name}{hint}")
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:

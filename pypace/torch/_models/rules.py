@@ -132,7 +132,7 @@ def _selu(call: Call, input: Tensor) -> Tensor:
 
 
 def _softplus(call: Call, input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    if beta == 1 and threshold >= 20:  # where softplus is x to within 2e-9
+    if beta == 1 and threshold >= 20:  # From 20 on, softplus is x to within 2e-9.
         return call.table("softplus", input)
     x = widened(input)
     y = torch.where(x * beta > threshold, x, call.table("softplus", x * beta) / beta)
@@ -141,7 +141,7 @@ def _softplus(call: Call, input: Tensor, beta: float = 1.0, threshold: float = 2
 
 def _log_sigmoid(call: Call, input: Tensor) -> Tensor:
     result = -call.table("softplus", -input)
-    return result if input.is_cuda else result.contiguous()  # as PyTorch's kernels lay it out
+    return result if input.is_cuda else result.contiguous()  # PyTorch's kernels lay it out so.
 
 
 def _glu(call: Call, input: Tensor, dim: int = -1) -> Tensor:
@@ -166,7 +166,7 @@ def _softmax(
     dim = axis if dim is None else dim
     if dim is None:  # PyTorch's deprecated default
         dim = 0 if input.ndim in (0, 1, 3) else 1
-    if isinstance(dtype, bool):  # aten._softmax's half_to_float
+    if isinstance(dtype, bool):  # This is aten._softmax's half_to_float.
         dtype = torch.float32 if dtype else None
     if isinstance(dim, str) or input.ndim == 0:
         raise Exact("it has no numbered dimension")
@@ -304,7 +304,7 @@ def _group_norm(
     if bias is not None:
         y = y + bias.view(by_channel)
     if input.is_cpu and input.movedim(1, -1).is_contiguous() and input.ndim in (4, 5):
-        y = y.movedim(1, -1).contiguous().movedim(-1, 1)  # channels stay last
+        y = y.movedim(1, -1).contiguous().movedim(-1, 1)  # The channels stay last in memory.
     return y.to(input.dtype)
 
 

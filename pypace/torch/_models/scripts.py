@@ -71,7 +71,7 @@ def _named_in(function: types.FunctionType) -> Iterator[Any]:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
     values = [function.__globals__.get(name) for name in names]
     for cell in function.__closure__ or ():
-        if cell != types.CellType():  # not empty
+        if cell != types.CellType():  # The cell is not empty.
             values.append(cell.cell_contents)
     for value in values:
         if isinstance(value, types.ModuleType):
