@@ -38,5 +38,5 @@ def draw(results: Results, path: Path) -> None:
     axes.set_xticks(places, [case.replace(" ", "\n") for case in cases])
     axes.set(xlabel="dtype, pieces x degree", ylabel="time / a device copy's")
     axes.set_title(results.machine.get("GPU", ""))
-    chart.legend(loc="outside right center")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     chart.savefig(path, dpi=90)

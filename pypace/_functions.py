@@ -7,7 +7,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from pypace._frameworks import evaluate, on_stream, route_for
-from pypace._frameworks.columns import evaluate_columns, flat_columns
+from pypace._frameworks.columns import attribute, evaluate_columns, flat_columns
 from pypace._ops import DEFAULTS, EVALUATE, LAYER_NORM, RMS_NORM, SOFTMAX, Operation, Options
 from pypace._runtime.plans import Plans
 from pypace._runtime.sources import Arrays
@@ -63,7 +63,7 @@ def pwpa(
     """
     settings = _AOS if AoS else _SOA
     # Each Python call shows in a small call's time.
-    if stream is origins is axis is None and getattr(coeffs, "ndim", 3) < 3:
+    if stream is origins is axis is None and attribute(coeffs, "ndim", 3) < 3:
         source = Arrays((coeffs, partition_points, None), settings)
         return route_for(x, coeffs, partition_points).run(
             EVALUATE, (source,), (x, None), DEFAULTS, out
@@ -87,7 +87,7 @@ def _evaluate_arrays(x: Any, table: Any, settings: str, axis: Any, out: Any, str
 
 def _arithmetic_of(array: Any) -> str:
     """Lists and integers count as float64."""
-    name = str(getattr(array, "dtype", ""))
+    name = str(attribute(array, "dtype", ""))
     return "float32" if name.endswith(("float16", "float32")) else "float64"
 
 

@@ -19,7 +19,10 @@ HARDSWISH = "0 -0.375 1.125 4\n"
 
 @pytest.mark.parametrize(("script", "on_gpu"), SCRIPTS)
 def test_python_example(script, on_gpu, tmp_path):
-    if not snippets.runnable([script.read_text()], on_gpu):
+    code = script.read_text()
+    imported = [EXAMPLES / f"{name}.py" for name in snippets.imported_packages(code)]
+    lacks = any(snippets.missing_packages(path.read_text()) for path in imported if path.exists())
+    if lacks or not snippets.runnable([code], on_gpu):
         pytest.skip("it needs a GPU or a package that is not here")
     assert run_python(script, cwd=tmp_path, env=snippets.environment(on_gpu))
 

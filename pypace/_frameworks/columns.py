@@ -13,16 +13,28 @@ from pypace._ops import CHANNELS, VALUES, Options
 from pypace._runtime.sources import Source
 
 
+def attribute(array: Any, name: str, default: Any = None) -> Any:
+    """As `getattr` with a default, which PyTorch 2.4 cannot compile for a tensor."""
+    if isinstance(array, (list, tuple)):
+        return default
+    try:
+        return getattr(array, name)
+    except AttributeError:
+        return default
+
+
 def shape_of(array: Any) -> tuple[int, ...]:
     """The shape of an array or nested list. A bare DLPack producer does not tell, and gives ()."""
-    if hasattr(array, "shape"):
-        return tuple(array.shape)
-    return (len(array), *shape_of(array[0])) if isinstance(array, list | tuple) and array else ()
+    if isinstance(array, (list, tuple)):
+        return (len(array), *shape_of(array[0])) if array else ()
+    return tuple(attribute(array, "shape", ()))
 
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
-    if hasattr(array, "reshape") or isinstance(array, list | tuple):
-        return array.reshape(shape) if hasattr(array, "reshape") else np.reshape(array, shape)
+    if isinstance(array, (list, tuple)):
+        return np.reshape(array, shape)
+    if attribute(array, "reshape") is not None:
+        return array.reshape(shape)
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__().reshape(array, shape)
     raise TypeError(f"a {type(array).__name__} cannot hold values of several dimensions")
@@ -57,7 +69,7 @@ def evaluate_columns(
         for name, array in (("gate", gate), ("out", out)):
             if array is not None and shape_of(array) != tuple(y.shape):
                 raise ValueError(f"{name} has shape {shape_of(array)}; expected {tuple(y.shape)}")
-            if getattr(array, "dtype", y.dtype) != y.dtype:
+            if array is not None and attribute(array, "dtype", y.dtype) != y.dtype:
                 raise ValueError(f"{name} has dtype {array.dtype}; expected x's, {y.dtype}")
         y = y if gate is None else y * gate
         if out is not None:

@@ -143,7 +143,10 @@ def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: A
     tiling = _choose_tiling(call, [*operands, *results])
 
     def launch_and_add(*shards: Any) -> list[Any]:
-        with outside_any_mesh():  # Under an explicit one, XLA would refuse the sum that JAX writes.
+        # Under an explicit mesh JAX would write shardings that XLA refuses inside a shard.
+        with outside_any_mesh():
+            if not (call.sums and math.prod(tiling.counts[call.batch :]) > 1):
+                return launch(*shards)
             cleared = [
                 tiling.without_padding(shard, operands[0].shape) if call.is_like_x(name) else shard
                 for name, shard in call.named(shards).items()
@@ -156,10 +159,9 @@ def _partition(call: Call, launch: Launch, _mesh: Any, operands: Any, results: A
                 for like, part in zip(call.results, launch(*cleared), strict=True)
             ]
 
-    adds = call.sums and math.prod(tiling.counts[call.batch :]) > 1
     return (
         jax.sharding.Mesh(np.array(tiling.devices), (_ALL_DEVICES,)),
-        launch_and_add if adds else launch,
+        launch_and_add,
         list(_shardings(call, tiling, call.results, results)),
         _shardings(call, tiling, call.operands, operands),
     )
