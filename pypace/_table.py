@@ -22,12 +22,15 @@ from pypace._spec.accuracy import Accuracy, checked_tolerance
 from pypace._spec.arguments import checked_count
 from pypace._spec.definition import Definition, is_exact_in
 from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.fixed import Fixed
 from pypace._spec.inverse import inverse
 from pypace._spec.modes import Modes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from numpy.typing import NDArray
+
+    from pypace._spec.circuit import Cost
 
 
 class Table:
@@ -101,7 +104,7 @@ class Table:
         else:
             parts.append(f"reduction={self.reduction!r}")
         if self.arithmetic != "wide":
-            parts.append(f"arithmetic={self.arithmetic!r}")
+            parts.append(f"arithmetic={self.fixed or self.arithmetic!r}")
         if self._max_error is not None:
             parts += [f"error={self._error!r}", f"max_error={self._max_error:.3g}"]
         return f"Table({', '.join(parts)})"
@@ -179,8 +182,8 @@ class Table:
         end pieces extend, unless the mode "clamp" or "zero" adds constant pieces beyond them.
 
         Raises:
-            ValueError: Even float64 would lose accuracy, or the table is periodic, range-reduced
-                or the hardware unit's.
+            ValueError: Even float64 would lose accuracy, or the table is periodic, range-reduced,
+                fixed-point or the hardware unit's.
 
         >>> Table([[1, 0, 0]], [2, 4], origins=[3]).to_pwpa()
         (array([[ 1., -6.,  9.]]), array([2., 4.]))
@@ -304,8 +307,20 @@ class Table:
 
     @property
     def arithmetic(self) -> str:
-        """Either "wide", or "pace" for the hardware unit's."""
+        """One of "wide", "pace" for the hardware unit's, and "fixed"."""
         return self.definition.modes.arithmetic.name
+
+    @property
+    def fixed(self) -> Fixed | None:
+        """A fixed-point table's formats, with the width of its widest coefficient."""
+        path, cost = self.definition.modes.fixed, self.cost
+        return path and cost and Fixed(path.x, path.y, max(2, *cost.coeff_bits))
+
+    @property
+    def cost(self) -> Cost | None:
+        """A fixed-point table's stored bits, comparators, and widths of multipliers and words."""
+        circuit = self.definition.circuit()
+        return circuit.cost if circuit else None
 
     @property
     def reduction(self) -> str | None:

@@ -147,7 +147,15 @@ enum {
   /* The PACE hardware unit: ties go left with +0 above -0, and each step is rounded to the
    * coefficients' dtype, which x must share. In a reduction the result takes x's sign, and
    * |x| < eps gives eps_const. No origins, outside mode, float64 or PACE_REDUCE_EXP. */
-  PACE_ARITHMETIC_PACE = 1
+  PACE_ARITHMETIC_PACE = 1,
+  /* A fixed-point datapath of at most 16 bits. x, of any dtype, saturates at the outer points and
+   * is rounded to the integer X = x 2^x_fraction, ties to even. The points lie on that grid, the
+   * piece is the count of interior ones <= X, and T is X less the piece's origin. With C[k] the
+   * coefficient of power k times 2^(y_fraction + guard_bits + k (shift - x_fraction)), rounded to
+   * an integer, Horner's rule is S = (S T >> shift) + C[k]. Every C and S must be below 2^22 in
+   * magnitude. The last S is rounded to y's grid, ties up, and saturates at y_least and y_most.
+   * NaN gives NaN. It needs PACE_OUTSIDE_CLAMP, or a reduction other than PACE_REDUCE_EXP. */
+  PACE_ARITHMETIC_FIXED = 2
 };
 
 /* The function that an operation makes of a table. With a role, pace_evaluate gives that very
@@ -201,7 +209,7 @@ typedef struct pace_table {
   pace_reduction reduction;
   pace_arithmetic arithmetic;
   /* n > 0 makes the table stand for its n-th derivative. It is 0 where x is clamped, and that of
-   * the unrounded polynomial under PACE_ARITHMETIC_PACE. One plan serves every n. */
+   * the unrounded polynomial in a hardware arithmetic. One plan serves every n. */
   int32_t derivative;
   double eps;
   double eps_const;
@@ -219,7 +227,14 @@ typedef struct pace_table {
   int64_t column_stride;      /* in bytes, for PACE_STRIDED only */
   pace_column_use column_use; /* one plan serves both uses, and every axis */
   int32_t column_axis;
-  uint64_t reserved[9]; /* room for later fields; must be 0 */
+  /* For PACE_ARITHMETIC_FIXED only. The bounds of y are in units of 2^-y_fraction. */
+  int16_t x_fraction;
+  int16_t y_fraction;
+  int16_t guard_bits;
+  int16_t shift;
+  int32_t y_least;
+  int32_t y_most;
+  uint64_t reserved[7]; /* room for later fields; must be 0 */
 } pace_table;
 
 /* Checks a table in host memory, its partition points included. */

@@ -24,6 +24,7 @@ from pypace._inline.nodes import (
 from pypace._inline.numbers import FIRST, HIGHEST, LAST, LOWEST, working_dtype
 from pypace._spec.definition import Definition
 from pypace._spec.description import Description
+from pypace._spec.fixed import Datapath
 from pypace._spec.floats import FORMATS
 
 
@@ -87,11 +88,15 @@ class Evaluator:
 
     def polynomial(self, key: Node, order: int, may_be_infinite: bool = False) -> Node:
         """The derivative of this order of the piece that the key lies in."""
-        degree = self.description.degree
+        degree, fixed = self.description.degree, self.description.modes.fixed
+        if fixed:
+            key = self.code(key, fixed)
         names = [f"c{power}" for power in range(degree, order - 1, -1)]
         row = self._row(key, names + ["origins"] * self.has_origins)
         t = key - row.pop() if self.has_origins else key
         terms = [term * math.perm(degree - k, order) for k, term in enumerate(row)]
+        if fixed and not order:
+            return _fixed_horner(fixed, terms, t)
         if len(terms) < 2:
             return select(t.is_nan(), t, terms[0] if terms else 0.0)
         y, is_infinite = terms[0], abs(t).equals(math.inf)
@@ -100,6 +105,11 @@ class Evaluator:
             # The limit at infinity, where a leading zero must not make NaN.
             y = select(y.equals(0) & is_infinite, term, step) if may_be_infinite else step
         return y
+
+    def code(self, x: Node, fixed: Datapath) -> Node:
+        """x saturated at the outer points, and rounded to a fixed-point table's grid."""
+        first, last = (read("limits", x.dtype, place) for place in (FIRST, LAST))
+        return _to_multiple(select(x < first, first, select(x > last, last, x)), fixed.x.place)
 
     def _row(self, key: Node, arrays: list[str]) -> list[Node]:
         """Each array's entry for the key's piece."""
@@ -199,6 +209,26 @@ class Evaluator:
             return select(x < 0, math.nan, y) if is_root else y
         near_zero = constant(0 if order else abs(modes.eps_const), x.dtype)
         return select(abs(x) < modes.eps, select(has_sign(x), -near_zero, near_zero), y)
+
+
+def _to_multiple(x: Node, place: float) -> Node:
+    """The nearest multiple of a power of two, ties to even, where x is a small multiple."""
+    rounder = math.ldexp(1.5 * place, FORMATS[x.dtype].bits - 1)
+    return x + rounder - rounder
+
+
+def _fixed_horner(path: Datapath, terms: list[Node], t: Node) -> Node:
+    """The integer datapath, in float64, where its products are exact without an FMA."""
+    wide = t.to("float64")
+    total = constant(0, "float64")
+    for power, term in zip(range(len(terms) - 1, -1, -1), terms, strict=True):
+        place = path.sum_place(power)
+        # Rounding after this offset truncates, as a product has at most 16 bits below the place.
+        product = _to_multiple(total * wide - place * (0.5 - 2**-18), place)
+        total = product + _to_multiple(term.to("float64"), place)
+    y = _to_multiple(total + path.sum_place(0) / 4, path.y.place).to(t.dtype)
+    least, most = path.y_least * path.y.place, path.y_most * path.y.place
+    return select(y < least, least, select(y > most, most, y))
 
 
 def reduce_exp(x: Node) -> tuple[Node, Node]:

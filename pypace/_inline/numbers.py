@@ -5,7 +5,7 @@
 | `thresholds` | The interior points, rounded up so that comparing with them is exact |
 | `origins` | Each piece's origin, if the table has any |
 | `c0`, `c1`, ... | Each piece's coefficient of that power |
-| `limits` | Unless it extends: the least and greatest x inside, and where x beyond them goes |
+| `limits` | If x can be outside: the least and greatest x inside, and where x beyond them goes |
 | `period` | A periodic table's first point and period, in float64 |
 """
 
@@ -78,7 +78,7 @@ def prepare(
 
     points = rounded(points, "float64")
     numbers = {"thresholds": upward(points[1:-1])}
-    if description.modes.outside != "extend":
+    if description.modes.outside != "extend" or description.modes.fixed:
         numbers["limits"] = xp.concatenate(limits(points[:1], points[-1:]))
     numbers |= {f"c{power}": coeffs[:, -1 - power] for power in range(description.degree + 1)}
     if origins is not None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._spec.accuracy import Accuracy
+from pypace._spec.arithmetics import WIDE
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import arithmetic_dtype, round_to
 from pypace._spec.floats import FORMATS
@@ -26,8 +27,8 @@ _UNFITTED_LOSS = 1e-10
 def to_pwpa(definition: Definition, accuracy: Accuracy) -> tuple[NDArray[Any], NDArray[Any]]:
     """Coefficients in powers of x, in the table's dtype or else in float64, and their points."""
     modes = definition.modes
-    if modes.arithmetic.is_hardware:
-        raise ValueError("pwpa does not round as the hardware unit does; call the table itself")
+    if modes.arithmetic is not WIDE:
+        raise ValueError("pwpa does not round as the hardware does; call the table itself")
     if modes.outside == "periodic":
         raise ValueError("pwpa cannot repeat a periodic table; call the table itself")
     own = Polynomials.of(definition, "form for pwpa")

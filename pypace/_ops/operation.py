@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pypace._binding import lib
+from pypace._spec.arithmetics import WIDE
 from pypace._spec.description import Description
 from pypace._spec.dtypes import arithmetic_dtype, require_supported
 from pypace._spec.shapes import MAX_COEFFS, row_axis
@@ -141,7 +142,7 @@ def batch_becomes_columns(table: Description, coeffs: int, shape: Any, on_gpu: b
 
     `coeffs` counts the coefficients of all. A CPU's scalar kernels are quicker on large members.
     """
-    is_plain = table.modes.reduction is None and not table.modes.arithmetic.is_hardware
+    is_plain = table.modes.reduction is None and table.modes.arithmetic is WIDE
     return is_plain and 0 < coeffs <= MAX_COEFFS and (on_gpu or math.prod(shape) <= 4096)
 
 

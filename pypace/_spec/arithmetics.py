@@ -7,6 +7,7 @@ from typing import Any
 
 from pypace._spec.arguments import require_choice
 from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.fixed import Fixed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,7 +16,7 @@ class Arithmetic:
 
     name: str
     is_hardware: bool = False
-    """Whether x has the table's dtype, every step is rounded to it, and there are no origins."""
+    """Whether it is the PACE unit's: x and each step have the table's dtype, with no origins."""
     ties_go_left: bool = False
     """Whether an x that equals a partition point belongs to the piece on its left."""
 
@@ -29,9 +30,21 @@ class Arithmetic:
 
 WIDE = Arithmetic("wide")
 PACE = Arithmetic("pace", is_hardware=True, ties_go_left=True)
-ARITHMETICS = {arithmetic.name: arithmetic for arithmetic in (WIDE, PACE)}
+FIXED = Arithmetic("fixed")
+ARITHMETICS = {arithmetic.name: arithmetic for arithmetic in (WIDE, PACE, FIXED)}
 
 
 def arithmetic_named(name: str) -> Arithmetic:
     require_choice(name, ARITHMETICS, "arithmetic")
     return ARITHMETICS[name]
+
+
+def checked_arithmetic(arithmetic: str | Fixed) -> str | Fixed:
+    """The argument of `fit` and the model tools. Fixed point needs its formats, not a name."""
+    is_name = isinstance(arithmetic, str) and arithmetic in (WIDE.name, PACE.name)
+    if not (is_name or isinstance(arithmetic, Fixed)):
+        raise ValueError(
+            f"arithmetic is {arithmetic!r:.60}; expected one of 'wide', 'pace' or a "
+            "pypace.hardware.Fixed"
+        )
+    return arithmetic

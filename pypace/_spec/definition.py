@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._binding import check, ffi, lib
+from pypace._spec.circuit import Circuit
 from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import (
     CODES,
@@ -67,6 +68,7 @@ class Definition:
             object.__setattr__(self, name, value)
         struct, _arrays = self.new_struct()
         check(lib.pace_check_table(struct))
+        self.circuit()
 
     def _checked_origins(self, pieces: int) -> NDArray[Any] | None:
         origins = self.origins
@@ -96,6 +98,11 @@ class Definition:
         columns = math.prod(self.value_shape) if self.value_shape else None
         fields = pieces, terms - 1, self.dtype, self.modes, self.points.dtype.name
         return Description(*fields, columns=columns)
+
+    def circuit(self) -> Circuit | None:
+        """The integers of a fixed-point table, or None for any other."""
+        path = self.modes.fixed
+        return path and Circuit.of(path, self.coeffs, self.points, self.origins)
 
     def new_struct(self) -> tuple[Any, object]:
         """A `pace_table*` over host memory, and what must outlive it."""

@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pypace._spec.arguments import describe, require_choice
-from pypace._spec.arithmetics import ARITHMETICS, WIDE, Arithmetic
+from pypace._spec.arithmetics import ARITHMETICS, FIXED, WIDE, Arithmetic
+from pypace._spec.fixed import Datapath
 
 VERSION = 2
 """The latest version of the codec. Whatever an earlier one can hold is written with that."""
@@ -107,13 +108,40 @@ class _Interval(_Number):
         return 2 if value else 1
 
 
+class _Datapath(_Number):
+    """A mode that is a `Datapath`, or None."""
+
+    def spell(self, value: Any) -> Any:
+        return value and [*value]
+
+    def read(self, spelled: Any, name: str) -> Any:
+        if spelled is None:
+            return None
+        items = spelled if isinstance(spelled, list) else []
+        whole = [
+            int(n) for n in items if type(n) in (int, float) and abs(n) <= 1 << 15 and n % 1 == 0
+        ]
+        if not len(items) == len(whole) == len(Datapath._fields):
+            fields = ", ".join(Datapath._fields)
+            raise ValueError(f"{name} is {describe(spelled)}; expected the small integers {fields}")
+        return Datapath(*whole).checked()
+
+    def in_c(self, value: Any, name: str) -> dict[str, Any]:
+        fields = value._asdict() if value else {}
+        return {field: n for field, n in fields.items() if field not in ("x_bits", "y_bits")}
+
+    def version(self, value: Any) -> int:
+        return 2 if value else 1
+
+
 _FIELDS = {
     "outside": _Choice("PACE_OUTSIDE_", OUTSIDE, zero=2),
     "reduction": _Choice("PACE_REDUCE_", REDUCTIONS),
-    "arithmetic": _Choice("PACE_ARITHMETIC_", ARITHMETICS.values()),
+    "arithmetic": _Choice("PACE_ARITHMETIC_", ARITHMETICS.values(), fixed=2),
     "eps": _Number(),
     "eps_const": _Number(),
     "domain": _Interval(),
+    "fixed": _Datapath(),
 }
 
 
@@ -128,6 +156,8 @@ class Modes(NamedTuple):
     eps_const: float = 0.0
     domain: tuple[float, float] | None = None
     """What a hardware table was fitted on. Its own outer points are always infinite."""
+    fixed: Datapath | None = None
+    """The formats and shifts of a fixed-point table."""
 
     @property
     def version(self) -> int:
@@ -143,7 +173,10 @@ class Modes(NamedTuple):
     def read(cls, spelled: Mapping[str, Any]) -> Modes:
         """The inverse of `spell`, which checks each value. A missing mode gets its default."""
         given = [name for name in _FIELDS if name in spelled]
-        return cls(**{name: _FIELDS[name].read(spelled[name], name) for name in given})
+        modes = cls(**{name: _FIELDS[name].read(spelled[name], name) for name in given})
+        if (modes.arithmetic is FIXED) != (modes.fixed is not None):
+            raise ValueError('the arithmetic "fixed" and the field fixed must be given together')
+        return modes
 
     def in_c(self) -> dict[str, str | float]:
         """The members of a `pace_table`: numbers, and the names of constants."""

@@ -10,26 +10,30 @@ from typing import Any
 from pypace._inline.c import function_name
 from pypace._io.table_file import Contents, encode
 from pypace._table import Table
-from pypace.cli._header import c_header, c_identifier
-from pypace.hardware import to_words
+from pypace.cli._header import c_header, c_identifier, words_header
+from pypace.hardware import to_words, verilog, verilog_testbench
 from pypace.hardware._hex_file import spell_words
+from pypace.hardware._vectors import spell_vectors
+from pypace.hardware._verilog import module_name
 
-# Each gives a table's text, and makes any C names from the given text.
+# Each gives a table's text, and makes any names from the given text.
 FORMATS: dict[str, Callable[[Table, str], str]] = {
     "c": lambda table, name: c_header(table, c_identifier(name)),
     "inline": lambda table, name: table.source(function_name(name)),
     "pace": lambda table, _: spell_words(to_words(table).tolist()),
+    "words": lambda table, name: words_header(table, c_identifier(name)),
+    "verilog": lambda table, name: verilog(table, module_name(name)),
+    "testbench": lambda table, name: verilog_testbench(table, module_name(name)),
+    "vectors": lambda table, _: spell_vectors(table),
     "json": lambda t, _: encode(Contents(t.definition, t.error, t.max_error)).decode(),
 }
 _SUFFIXES = {".h": "c", ".hex": "pace", ".mem": "pace", ".json": "json"}
+_SUFFIXES |= {".v": "verilog", ".sv": "verilog"}
 
 
-def spell(
-    table: Table, path: str, chosen: str | None = None, name: str | None = None, *, fallback: str
-) -> bytes:
-    """The table in the chosen format, else in the one that the path's suffix stands for."""
-    chosen = chosen or _SUFFIXES.get(Path(path).suffix.lower(), fallback)
-    return FORMATS[chosen](table, name or Path(path).stem).encode()
+def format_of(path: str, fallback: str) -> str:
+    """The format that the path's suffix stands for."""
+    return _SUFFIXES.get(Path(path).suffix.lower(), fallback)
 
 
 @contextlib.contextmanager

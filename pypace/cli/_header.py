@@ -1,4 +1,4 @@
-"""A table as a C header for libpace."""
+"""A table as a C header: for libpace, or as the parameter words of its hardware."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pypace._spec.dtypes import SIZES, to_bits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
+from pypace.hardware import to_words
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,6 +38,23 @@ static inline pace_table {name}_table(void) {{
 {fields}
   return table;
 }}
+
+#endif
+"""
+
+
+_WORDS = """\
+/* Written by `pypace export`: the parameter words of {summary} */
+#ifndef PYPACE_WORDS_{name}_H
+#define PYPACE_WORDS_{name}_H
+
+#include <stdint.h>
+
+enum {{
+{constants}
+}};
+
+{arrays}
 
 #endif
 """
@@ -73,6 +91,26 @@ def c_header(table: Table, name: str) -> str:
     )
 
 
+def words_header(table: Table, name: str) -> str:
+    """A C99 header that defines `<name>_words` for firmware, and what it takes to read them."""
+    words = [f"{word:#010x}" for word in to_words(table).tolist()]
+    constants = {"pieces": table.pieces, "degree": table.degree, "word_count": len(words)}
+    arrays = [_declaration("uint32_t", f"{name}_words", words, 6)]
+    if circuit := table.definition.circuit():
+        constants |= circuit.path._asdict()
+        for field, values in (
+            ("coeff_bits", circuit.cost.coeff_bits),
+            ("coeff_shifts", circuit.zeros),
+        ):
+            arrays.append(_declaration("uint8_t", f"{name}_{field}", [*map(str, values)], 16))
+    return _WORDS.format(
+        summary=repr(table),
+        name=name,
+        constants=",\n".join(f"  {name}_{field} = {value}" for field, value in constants.items()),
+        arrays="\n".join(arrays),
+    )
+
+
 def _literal(number: str | float, suffix: str = "") -> str:
     """A value in C. A float is hexadecimal, so that no compiler has to round it."""
     if not isinstance(number, float):
@@ -90,6 +128,10 @@ def _array(name: str, values: NDArray[Any], dtype: str) -> str:
         c_type, suffix = ("float", "f") if dtype == "float32" else ("double", "")
         items = [_literal(number, suffix) for number in values.ravel().tolist()]
     per_line = values.shape[-1] if values.ndim > 1 else 4
+    return textwrap.indent(_declaration(c_type, name, items, per_line), "  ")
+
+
+def _declaration(c_type: str, name: str, items: list[str], per_line: int) -> str:
     lines = (", ".join(items[at : at + per_line]) + "," for at in range(0, len(items), per_line))
-    body = textwrap.indent("\n".join(lines), " " * 6)
-    return f"  static const {c_type} {name}[{len(items)}] = {{\n{body}\n  }};"
+    body = textwrap.indent("\n".join(lines), " " * 4)
+    return f"static const {c_type} {name}[{len(items)}] = {{\n{body}\n}};"

@@ -13,14 +13,15 @@ from typing import Any, NoReturn
 
 import pypace
 from pypace._io.atomic import write_atomically
-from pypace._spec.arithmetics import ARITHMETICS
 from pypace._spec.dtypes import CODES
+from pypace._spec.fixed import Fixed
 from pypace._spec.modes import OUTSIDE
 from pypace.cli._csv import read_columns
-from pypace.cli._files import FORMATS, noting_inputs, refuse_overwriting, spell
+from pypace.cli._files import FORMATS, format_of, noting_inputs, refuse_overwriting
 
 _FIT_OPTIONS = "pieces degree tol error partition continuous smooth monotone outside dtype"
 _FUNCTION_OPTIONS = "domain arithmetic exact_at max_calls"
+_FIXED_OPTIONS = "fixed coeff_bits verilog testbench"
 _SAMPLE_OPTIONS = "x y decimal"
 
 
@@ -70,12 +71,12 @@ def _parser() -> _Parser:
 
     _add_fit_options(commands.add_parser("fit", help="fit a table to a function or to samples"))
 
-    export = commands.add_parser("export", help="write a saved table for C or the hardware unit")
+    export = commands.add_parser("export", help="write a saved table for C or for hardware")
     export.set_defaults(run=_export)
     add = export.add_argument
     add("table", help="a file from `pypace fit` or Table.save")
     add("--format", choices=list(FORMATS), help="default: by the output's suffix, else c")
-    add("--name", help="for the C function (default: the file's stem)")
+    add("--name", help="for the C function or the module (default: a file's stem)")
     add("-o", "--output", metavar="FILE", help="default: standard output")
     return parser
 
@@ -110,14 +111,26 @@ def _add_fit_options(fit: argparse.ArgumentParser) -> None:
 
     add = fit.add_argument_group("for a function").add_argument
     add("--domain", nargs=2, type=float, metavar=("A", "B"), help="a name can do without")
-    add("--arithmetic", choices=list(ARITHMETICS), help="pace: the hardware unit's")
+    add("--arithmetic", choices=["wide", "pace"], help="pace: the hardware unit's")
     add("--exact-at", nargs="+", type=float, metavar="X", help="give the function's value there")
     add("--max-calls", type=int, metavar="N", help="call the function at no more points")
+
+    add = fit.add_argument_group("for a function in fixed point").add_argument
+    add("--fixed", nargs=2, type=_format, metavar=("X", "Y"), help="each BITS,FRACTION or BITS")
+    add("--coeff-bits", type=int, metavar="N", help="a cap on each coefficient's width")
+    add("--verilog", metavar="FILE", help="save a module that is named after the file")
+    add("--testbench", metavar="FILE", help="save a test bench for that module")
 
     add = fit.add_argument_group("for a CSV file").add_argument
     add("--x", metavar="COLUMN", help="a name from the header, or a number from 1")
     add("--y", metavar="COLUMN", help="likewise")
     add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file allows both")
+
+
+def _format(text: str) -> Any:
+    if not re.fullmatch(r"\d{1,9}(,-?\d{1,9})?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no format; expected one like 16,11 or 16")
+    return tuple(map(int, text.split(","))) if "," in text else int(text)
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -133,7 +146,7 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _fit(options: argparse.Namespace) -> None:
-    outputs = options.output, options.plot
+    outputs = options.output, options.plot, options.verilog, options.testbench
     with noting_inputs() as inputs:
         fit = _for_samples(options) if _is_file(options.source) else _for_function(options)
         refuse_overwriting(inputs(), outputs)
@@ -141,7 +154,10 @@ def _fit(options: argparse.Namespace) -> None:
         refuse_overwriting(inputs(), outputs)
     contents = {}  # All are made before any is written, so that a failure changes no file.
     if options.output is not None:
-        contents[options.output] = spell(table, options.output, fallback="json")
+        spell = FORMATS[format_of(options.output, "json")]
+        contents[options.output] = spell(table, Path(options.output).stem).encode()
+    for chosen, path in _given(options, "verilog testbench").items():
+        contents[path] = FORMATS[chosen](table, Path(options.verilog).stem).encode()
     if options.plot is not None:
         os.environ["MPLBACKEND"] = "agg"  # A file needs no display.
         image = io.BytesIO()
@@ -150,6 +166,8 @@ def _fit(options: argparse.Namespace) -> None:
     for path, content in contents.items():
         write_atomically(path, content)
     print(table)
+    if table.cost is not None:
+        print(table.cost)
 
 
 def _is_file(source: str) -> bool:
@@ -169,7 +187,7 @@ def _refuse_options(options: argparse.Namespace, names: str, source: str) -> Non
 
 
 def _for_samples(options: argparse.Namespace) -> Callable[..., pypace.Table]:
-    _refuse_options(options, _FUNCTION_OPTIONS, "a file of samples")
+    _refuse_options(options, f"{_FUNCTION_OPTIONS} {_FIXED_OPTIONS}", "a file of samples")
     chosen = {"x": options.x, "y": options.y, **_given(options, "weight")}
     columns = read_columns(options.source, chosen, options.decimal)
     return partial(pypace.fit_samples, columns["x"], columns["y"], weight=columns.get("weight"))
@@ -178,6 +196,14 @@ def _for_samples(options: argparse.Namespace) -> Callable[..., pypace.Table]:
 def _for_function(options: argparse.Namespace) -> Callable[..., pypace.Table]:
     _refuse_options(options, _SAMPLE_OPTIONS, "a function")
     settings = _given(options, _FUNCTION_OPTIONS)
+    if options.fixed is None:
+        _refuse_options(options, _FIXED_OPTIONS, "a table without --fixed")
+    else:
+        _refuse_options(options, "arithmetic", "a table with --fixed")
+        x, y = options.fixed
+        settings["arithmetic"] = Fixed(x, y, options.coeff_bits)
+    if options.testbench is not None and options.verilog is None:
+        raise ValueError("--testbench needs --verilog, whose module it tests")
     if options.weight is not None:
         settings["weight"] = _find_function(options.weight)
     return partial(pypace.fit, _find_function(options.source), **settings)
@@ -196,8 +222,10 @@ def _find_function(name: str) -> Any:
 def _export(options: argparse.Namespace) -> None:
     refuse_overwriting([options.table], [options.output])
     table, path = pypace.load(options.table), options.output
-    name = options.name or Path(path or options.table).stem
-    content = spell(table, path or "", options.format, name, fallback="c")
+    chosen = options.format or format_of(path or "", "c")
+    # A module and its test bench are in two files, and must agree on the name.
+    named_after = options.table if chosen in ("verilog", "testbench") else path or options.table
+    content = FORMATS[chosen](table, options.name or Path(named_after).stem).encode()
     if path is None:
         sys.stdout.write(content.decode())
     else:

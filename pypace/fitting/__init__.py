@@ -15,7 +15,8 @@
 
 With a tolerance, _tolerance.py repeats steps 3 to 6 to choose the dtype, degree and pieces.
 
-`fit_samples` (samples/) has its own steps 1 to 3, and shares steps 4 and 5.
+`fit_samples` (samples/) has its own steps 1 to 3, and shares steps 4 and 5. A fixed-point
+table (fixed/) has its own steps from 2 on.
 """
 
 from pypace.fitting._fit import fit

@@ -10,20 +10,20 @@ import numpy as np
 
 from pypace._runtime.compilers import not_compiled
 from pypace._spec.accuracy import checked_tolerance
-from pypace._spec.arguments import checked_count, dtype_name
+from pypace._spec.arguments import dtype_name
+from pypace._spec.arithmetics import checked_arithmetic
 from pypace._spec.dtypes import require_supported
+from pypace._spec.fixed import Fixed
 from pypace._spec.floats import FORMATS
-from pypace._spec.shapes import MAX_DEGREE, MAX_PIECES, require_within_limits
+from pypace._spec.shapes import MAX_DEGREE, require_within_limits
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.fitting._fitter import Fitter
 from pypace.fitting._progress import Progress
 from pypace.fitting._task import Task, checked_shape, describe_task
 from pypace.fitting._tolerance import meet_tolerance
+from pypace.fitting.fixed import fit_fixed
 from pypace.hardware._words import check_unit
-
-_DEFAULT_PIECES = 16
-_DEFAULT_DEGREE = 3
 
 
 @not_compiled
@@ -40,7 +40,7 @@ def fit(
     continuous: bool = False,
     outside: str | None = None,
     dtype: Any = None,
-    arithmetic: str = "wide",
+    arithmetic: str | Fixed = "wide",
     weight: Callable[..., Any] | None = None,
     smooth: int = 0,
     monotone: bool = False,
@@ -66,7 +66,8 @@ def fit(
             or "periodic".
         dtype: Of the stored table. The default is float32, or float64 where float32 cannot meet
             `tol` or hold the domain or f.
-        arithmetic: "wide", or "pace" for a table of the PACE hardware unit.
+        arithmetic: "wide", "pace" for a table of the PACE hardware unit, or a `hardware.Fixed`.
+            Without a domain a fixed-point table covers every code of x, and it always clamps.
         weight: A callable w(x) >= 0. "l2" then minimises the integral of w e^2, and the other
             metrics the largest w |e|. `max_error` and `tol` stay unweighted.
         smooth: Make the value and this many derivatives continuous.
@@ -84,30 +85,21 @@ def fit(
     >>> fit(math.sin, (0, 10), tol=1e-12).dtype
     'float64'
     """
-    task = describe_task(
-        f,
-        domain,
-        error=error,
-        partition=partition,
-        outside=outside,
-        arithmetic=arithmetic,
-        shape=checked_shape(continuous, smooth, monotone),
-        monotone=bool(monotone),
-        exact_at=exact_at,
-        weight=weight,
-        max_calls=max_calls,
-    )
-    tol = checked_tolerance(tol)
-    if not isinstance(task.partition, str):
-        given = task.partition.size - 1
-        if pieces is not None and (pieces < given or (pieces > given and tol is None)):
-            raise ValueError(f"pieces is {pieces}, but the points in partition make {given}")
-        pieces = given
-    if tol is None:
-        pieces = _DEFAULT_PIECES if pieces is None else pieces
-        degree = max(_DEFAULT_DEGREE, task.min_degree) if degree is None else degree
-    pieces = None if pieces is None else checked_count(pieces, "pieces", 1, MAX_PIECES)
-    degree = None if degree is None else checked_count(degree, "degree", 0, MAX_DEGREE)
+    options: dict[str, Any] = {
+        "error": error,
+        "partition": partition,
+        "outside": outside,
+        "shape": checked_shape(continuous, smooth, monotone),
+        "monotone": bool(monotone),
+        "exact_at": exact_at,
+        "weight": weight,
+        "max_calls": max_calls,
+    }
+    arithmetic, tol = checked_arithmetic(arithmetic), checked_tolerance(tol)
+    if isinstance(arithmetic, Fixed):
+        return fit_fixed(f, domain, arithmetic, pieces, degree, tol, dtype, **options)
+    task = describe_task(f, domain, arithmetic=arithmetic, **options)
+    pieces, degree = task.sized(pieces, degree, tol)
     _check_room(task, pieces, degree)
     if tol is None:
         require_within_limits(pieces or 1, degree or 0)

@@ -14,11 +14,14 @@ from pypace._spec.arithmetics import arithmetic_named
 from pypace._spec.floats import Format
 from pypace._spec.modes import OUTSIDE, Modes
 from pypace._spec.reductions import REDUCED_RANGES
+from pypace._spec.shapes import MAX_DEGREE, MAX_PIECES
 from pypace.fitting._metrics import ABSOLUTE, RELATIVE, Metric, metric_named
 from pypace.fitting._named import NAMED, TAILS_EXACT_BEYOND, softmax_weight
 from pypace.fitting._shape import Seam, Shape, Tail
 from pypace.fitting._types import Floats
 
+_DEFAULT_PIECES = 16
+_DEFAULT_DEGREE = 3
 _TAILS_MEASURED_TO = 128.0
 _TAILS_WEIGHTED_TO = 256.0
 
@@ -58,6 +61,19 @@ class Task:
         if left is None or right is None or self.shape.smooth < 1:
             return 1 if left is None else 2
         return 2 + math.ceil((self.shape.smooth + 1) / max(degree - self.shape.smooth, 1))
+
+    def sized(self, pieces: Any, degree: Any, tol: float | None) -> tuple[int | None, int | None]:
+        """`fit`'s pieces and degree, checked. Without a tolerance they get their defaults."""
+        if not isinstance(self.partition, str):
+            given = self.partition.size - 1
+            if pieces is not None and (pieces < given or (pieces > given and tol is None)):
+                raise ValueError(f"pieces is {pieces}, but the points in partition make {given}")
+            pieces = given
+        if tol is None:
+            pieces = _DEFAULT_PIECES if pieces is None else pieces
+            degree = max(_DEFAULT_DEGREE, self.min_degree) if degree is None else degree
+        pieces = None if pieces is None else checked_count(pieces, "pieces", 1, MAX_PIECES)
+        return pieces, None if degree is None else checked_count(degree, "degree", 0, MAX_DEGREE)
 
     def measured_range(self, form: Format) -> tuple[float, float]:
         """The inputs of this dtype that `max_error` speaks of."""

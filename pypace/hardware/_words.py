@@ -147,20 +147,18 @@ def from_words(words: Any, *, dtype: Any, degree: int, pieces: int, mode: str = 
 def to_words(table: Table) -> Words:
     """The parameter memory of a table whose arithmetic is "pace": ((D + 2) * P + 1,) uint32.
 
+    A fixed-point table has as many: its stored coefficients, and then its points as codes.
+
     >>> import pypace
     >>> table = pypace.fit("tanh", pieces=8, degree=2, dtype="float16", arithmetic="pace")
     >>> to_words(table).shape
     (33,)
     """
-    if not isinstance(table, Table):
-        raise TypeError(f"table must be a pypace.Table, not {type(table).__name__}")
-    if table.arithmetic != "pace":
-        raise ValueError(
-            f"the hardware unit cannot hold this table: its arithmetic is {table.arithmetic!r}. "
-            "Fit it with arithmetic='pace'"
-        )
+    definition = require_hardware(table)
+    if circuit := definition.circuit():
+        return np.hstack([*circuit.stored, circuit.starts, circuit.last]).astype(np.uint32)
     check_unit(table.dtype, table.pieces)
-    definition, packing = table.definition, _PACKINGS[table.dtype]
+    packing = _PACKINGS[table.dtype]
     return np.concatenate(
         [
             packing.pack(definition.coeffs.T.ravel(), False),
@@ -169,6 +167,17 @@ def to_words(table: Table) -> Words:
             packing.pack([definition.modes.eps_const], False),
         ]
     )
+
+
+def require_hardware(table: Table) -> Definition:
+    if not isinstance(table, Table):
+        raise TypeError(f"table must be a pypace.Table, not {type(table).__name__}")
+    if table.arithmetic == "wide":
+        raise ValueError(
+            "the hardware unit cannot hold this table: its arithmetic is 'wide'. Fit it with "
+            "arithmetic='pace', or with a pypace.hardware.Fixed"
+        )
+    return table.definition
 
 
 def _tree_order(pieces: int) -> NDArray[np.intp]:

@@ -14,6 +14,7 @@ import torch
 from pypace._arrays.torch import dtype_name
 from pypace._frameworks.torch.sharded import whole
 from pypace._released import description_of_codes
+from pypace._spec.circuit import sum_places
 from pypace._spec.definition import Definition
 from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import round_to
@@ -67,8 +68,14 @@ def definition_of(numbers: Any, description: Description) -> Definition:
     dtype, points = description.dtype, to_numpy(with_infinities(whole(points).double()))
     if description.modes.arithmetic.is_hardware:  # Averaging may have moved them by a last place.
         points = round_to(points, dtype).astype(np.float64)
-    coeffs = round_to(to_numpy(coeffs), dtype)
-    return Definition(coeffs, points, to_numpy(origins), dtype, description.modes)
+    coeffs, origins = round_to(to_numpy(coeffs), dtype), to_numpy(origins)
+    if path := description.modes.fixed:  # Training and averaging move them off their grids.
+        rows = coeffs.reshape(origins.size, -1)
+        places = sum_places(path, rows.shape[1] - 1)
+        coeffs = np.rint(rows / places) * places
+        points = np.rint(points / path.x.place) * path.x.place
+        origins = points[:-1]
+    return Definition(coeffs, points, origins, dtype, description.modes)
 
 
 def rounding_fault(name: str, tensor: torch.Tensor, needed: torch.dtype) -> str | None:

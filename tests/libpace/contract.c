@@ -171,7 +171,7 @@ static void test_bad_tables(void) {
   CHECK_REFUSED(table.points = with_nan, pace_check_table(&table));
   CHECK(strchr(pace_last_error(), '2') != NULL);
   CHECK_REFUSED((table.points = unbounded, table.outside = PACE_OUTSIDE_PERIODIC), evaluate());
-  CHECK_REFUSED(table.reserved[8] = 1, evaluate());
+  CHECK_REFUSED(table.reserved[6] = 1, evaluate());
   CHECK_REFUSED(table.domain_high = 1, evaluate());
   CHECK_REFUSED((table.arithmetic = PACE_ARITHMETIC_PACE, table.domain_low = 1), evaluate());
   CHECK_REFUSED((table.reduction = PACE_REDUCE_SQRT, table.role = PACE_ROLE_RSQRT), evaluate());

@@ -31,6 +31,32 @@ void require_limits(const pace_table& table) {
                PACE_MAX_DERIVATIVE);
 }
 
+void require_within(int value, int least, int most, const char* name) {
+  PACE_REQUIRE(value >= least && value <= most, "the table's %s is %d; expected %d to %d", name,
+               value, least, most);
+}
+
+void require_good_datapath(const pace_table& table) {
+  if (table.arithmetic != PACE_ARITHMETIC_FIXED) {
+    PACE_REQUIRE(!(table.x_fraction || table.y_fraction || table.guard_bits || table.shift ||
+                   table.y_least || table.y_most),
+                 "the table has fixed-point fields, but not PACE_ARITHMETIC_FIXED");
+    return;
+  }
+  require_within(table.x_fraction, -32, 32, "x_fraction");
+  require_within(table.y_fraction, -32, 32, "y_fraction");
+  require_within(table.guard_bits, 0, 21, "guard_bits");
+  require_within(table.shift, 0, 16, "shift");
+  require_within(table.y_least, INT16_MIN, INT16_MAX, "y_least");
+  require_within(table.y_most, table.y_least, INT16_MAX, "y_most");
+  const int exponent = sum_exponent(table, table.degree);
+  PACE_REQUIRE(clamp(exponent, -100, 100) == exponent,
+               "the leading coefficient's last place is 2^%d; expected 2^-100 to 2^100", exponent);
+  PACE_REQUIRE(table.reduction != PACE_REDUCE_EXP, "fixed point has no range reduction for exp");
+  PACE_REQUIRE(table.reduction || table.outside == PACE_OUTSIDE_CLAMP,
+               "a fixed-point table saturates x, so its outside mode must be clamp");
+}
+
 void require_consistent_modes(const pace_table& table) {
   PACE_REQUIRE(!table.reduction || !table.outside,
                "a range-reduced table covers the real line, so its outside mode must be extend");
@@ -77,12 +103,13 @@ pace_table checked_fields(const pace_table* given) {
   require_enum(table.layout, PACE_STRIDED, "layout");
   require_enum(table.outside, PACE_OUTSIDE_ZERO, "outside");
   require_enum(table.reduction, PACE_REDUCE_RSQRT, "reduction");
-  require_enum(table.arithmetic, PACE_ARITHMETIC_PACE, "arithmetic");
+  require_enum(table.arithmetic, PACE_ARITHMETIC_FIXED, "arithmetic");
   require_enum(table.role, PACE_ROLE_ACTIVATION, "role");
   require_enum(table.column_use, PACE_ALONG_AXIS, "column_use");
   for (const uint64_t word : table.reserved)
     PACE_REQUIRE(word == 0, "the table's reserved fields are not 0: start from `= {0}`");
   require_consistent_modes(table);
+  require_good_datapath(table);
   if (is_row_role(table.role)) require_serves(table, table.role);
   if (table.layout != PACE_STRIDED) {
     table.column_stride = size_of(table.coeffs_dtype);

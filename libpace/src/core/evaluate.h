@@ -2,6 +2,7 @@
 //
 //   degree, order          of the stored polynomials, and of the derivative wanted
 //   switches, *bounds      see rules.h
+//   kMayBeNarrow           whether it can have a 16-bit format, or be fixed-point
 //   format                 the dtype that steps are rounded to; read only if kMayBeNarrow
 //   find(key, piece)       see lookup.h
 //   subtract_origins(piece, t)
@@ -14,14 +15,20 @@
 
 namespace pace {
 
+template <class Table>
+PACE_HD bool is_fixed_point(const Table& table) {
+  return Table::kMayBeNarrow && table.switches.arithmetic == PACE_ARITHMETIC_FIXED;
+}
+
 // Each element's piece, and the t that its polynomial is in powers of.
 template <class Table, class T, int N>
 PACE_HD void locate(const Table& table, const T (&x)[N], int (&piece)[N], T (&t)[N]) {
   map_arguments(table.switches.mode, *table.bounds, x, t);
+  if (is_fixed_point(table)) round_to_codes(table, t);
   T key[N];
   PACE_EACH(e, N) key[e] = t[e];
   // A reduced argument is positive, and so its own key.
-  if (table.switches.hardware && table.switches.mode == Mode::kExtend)
+  if (table.switches.is_unit() && table.switches.mode == Mode::kExtend)
     PACE_EACH(e, N) key[e] = hardware_key(t[e]);
   table.find(key, piece);
   if (table.switches.has_origins) table.subtract_origins(piece, t);
@@ -80,6 +87,10 @@ PACE_HD void evaluate_rounded(const Table& table, const T (&x)[N], const int (&p
   if constexpr (Table::kMayBeNarrow) {
     if (table.format != kDtypeOf<T> && table.order == 0)
       return evaluate_narrow_located(table, x, piece, t, y);
+    if (is_fixed_point(table) && table.order == 0) {
+      fixed_horner(table, piece, t, y);
+      return finish(table, x, y);
+    }
   }
   evaluate_located<kInfinities>(table, x, piece, t, y);
 }
@@ -109,6 +120,7 @@ PACE_HD void evaluate_with_slope(const Table& table, const T (&wide_x)[N], T (&y
     undo_mapping(table.switches, *table.bounds, 1, x, slope);
   if constexpr (Table::kMayBeNarrow) {
     if (table.format != kDtypeOf<T>) return evaluate_narrow_located(table, x, piece, t, y);
+    if (is_fixed_point(table)) fixed_horner(table, piece, t, y);
   }
   finish(table, x, y);
 }

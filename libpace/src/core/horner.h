@@ -110,7 +110,7 @@ PACE_HD void horner(const Table& table, Step step, const int (&piece)[N], const 
   const int degree = derivative_degree(table.degree, table.order);
   const int words = kWords ? kWords : Word<T>::count_for(degree);
   PACE_EACH(e, N)
-  y[e] = leading_zero(t[e], table.switches.hardware && Word<T>::padding_for(degree) % 2 == 0);
+  y[e] = leading_zero(t[e], table.switches.is_unit() && Word<T>::padding_for(degree) % 2 == 0);
   int index = 0;
   PACE_UNROLL_BY(kWords ? kWords : 1)
   do {

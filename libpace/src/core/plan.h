@@ -115,10 +115,15 @@ struct PlanRef {
   int order;
   pace_dtype format;
   pace_role role;
+  pace_arithmetic arithmetic;
 
   PACE_HD static PlanRef of(const pace_table& table, const void* plan) {
-    return {static_cast<const char*>(plan), plan_layout<T>(table), table.derivative,
-            format_of<T>(table), table.role};
+    return {static_cast<const char*>(plan),
+            plan_layout<T>(table),
+            table.derivative,
+            format_of<T>(table),
+            table.role,
+            table.arithmetic};
   }
 
   PACE_HD int words_per_piece() const {

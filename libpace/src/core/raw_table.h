@@ -47,10 +47,9 @@ PACE_HD Rules<T> make_rules(const pace_table& table, pace_dtype x_dtype, bool po
   const bool has_domain = table.domain_low < table.domain_high;
   const double low = has_domain ? table.domain_low : point_of(table, 0);
   const double high = has_domain ? table.domain_high : point_of(table, int(table.pieces));
-  Rules<T> rules{
-      {mode_of(table), table.origins != nullptr, table.arithmetic == PACE_ARITHMETIC_PACE},
-      make_bounds<T>(table, low, high, x_dtype),
-      points_are_good};
+  Rules<T> rules{{mode_of(table), table.origins != nullptr, uint8_t(table.arithmetic)},
+                 make_bounds<T>(table, low, high, x_dtype),
+                 points_are_good};
   if (!points_are_good) {
     rules.switches.mode = Mode::kNan;
     rules.bounds.lowest = kInfinity<T>;

@@ -88,8 +88,8 @@ class ScaledInputs {
     T high = smaller(table.bounds->highest, T(normal_range(format).greatest));
     if (table.switches.mode >= Mode::kExp) {
       // The table takes any input. The hardware reduces it to [1, 4] too, but only after rounding.
-      low = table.switches.hardware ? 1 : 0;
-      high = table.switches.hardware ? 4 : kInfinity<T>;
+      low = table.switches.is_unit() ? 1 : 0;
+      high = table.switches.is_unit() ? 4 : kInfinity<T>;
     }
     const auto misses = [&](T at) {
       return ((at < low) | (at > high)) & (at > 0) & (at < kInfinity<T>);

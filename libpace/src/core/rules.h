@@ -1,7 +1,7 @@
 // What happens around the polynomial: outside modes, range reduction, the hardware's exceptions.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/fixed_point.h"
 #include "core/reduction.h"
 
 namespace pace {
@@ -29,13 +29,17 @@ struct Bounds {
   T first, last;      // where x outside goes: to them if clamped, between them if periodic
   T eps, eps_const;   // the hardware's
   double start, period;
+  FixedPoint<T> fixed;
 };
 
 // Kept apart from Bounds because every element consults it, so it lives in registers.
 struct Switches {
   Mode mode;
   bool has_origins;
-  bool hardware;
+  uint8_t arithmetic;  // a pace_arithmetic
+
+  PACE_HD bool is_wide() const { return arithmetic == PACE_ARITHMETIC_WIDE; }
+  PACE_HD bool is_unit() const { return arithmetic == PACE_ARITHMETIC_PACE; }
 };
 
 // An outer point in x's dtype, unless it overflows there.
@@ -55,7 +59,8 @@ PACE_HD Bounds<T> make_bounds(const pace_table& table, double a, double b, pace_
                    T(table.eps),
                    T(table.eps_const),
                    a,
-                   b - a};
+                   b - a,
+                   FixedPoint<T>::of(table)};
   if (table.outside == PACE_OUTSIDE_PERIODIC) {
     bounds.highest = bounds.last = round_downward<T>(nextafter(b, -kInfinity<double>));
   }
@@ -125,7 +130,7 @@ PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order,
     const int halves = (mode == Mode::kSqrt ? 1 : (root ? -1 : -2)) - 2 * order;
 
     const T negative_factor = order % 2 == 0 ? T(-1) : T(1);
-    const T least_defined = root && !switches.hardware ? T(0) : -kInfinity<T>;
+    const T least_defined = root && !switches.is_unit() ? T(0) : -kInfinity<T>;
     const T eps = stored.eps;
     by_size(order <= 1, x, [&](auto ordinary) {
       PACE_EACH(e, N) {
@@ -147,7 +152,7 @@ PACE_HD void override_values(Switches switches, const Bounds<T>& bounds, const T
     PACE_EACH(e, N) {
       y[e] = x[e] > ExpConstants<T>::kGreatest ? kInfinity<T> : smaller(y[e], Ieee<T>::kMax);
     }
-  } else if (switches.hardware && switches.mode > Mode::kExp) {
+  } else if (switches.is_unit() && switches.mode > Mode::kExp) {
     const T eps = bounds.eps, eps_const = bounds.eps_const;
     PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? with_sign(eps_const, x[e]) : y[e];
   }

@@ -81,7 +81,9 @@ void offer_packed(Chooser& chooser, const Device& device, const pace_table& tabl
   const auto plan = PlanRef<T>::of(table, nullptr);
   const int64_t count = part.space.count;
   // A hardware table's derivative is rounded only in its input, which may be in the format already.
-  const bool rounds = plan.format != kDtypeOf<T> && (plan.order == 0 || plan.format != part.dtype);
+  const bool rounds =
+      table.arithmetic == PACE_ARITHMETIC_FIXED ||
+      (plan.format != kDtypeOf<T> && (plan.order == 0 || plan.format != part.dtype));
   const bool has_answers = is_aligned(part) && size_of(part.dtype) == 2 && plan.order == 0;
   const bool slow = rounds || sizeof(T) == 8;
   chooser.offer({Kernel::kAnswers, kAnswerBytes}, has_answers, answers_pay(slow, count));
@@ -201,7 +203,8 @@ Choice choose_coefficient_sums(const Device& device, const pace_table& slope, co
         copies_log2(device, kMostSumCopiesLog2, copy_bytes, staged_bytes(plan, 0), bytes_of(part));
     Choice choice = staged(Kernel::kStagedSums, device, plan, copy_bytes << log2, bytes_of(part));
     choice.sum_copies_log2 = log2;
-    chooser.offer(choice, can_be_packed<T>(part) && !(flags & PACE_DETERMINISTIC));
+    chooser.offer(choice, can_be_packed<T>(part) && !(flags & PACE_DETERMINISTIC) &&
+                              slope.arithmetic != PACE_ARITHMETIC_FIXED);
   });
   chooser.offer({Kernel::kPlannedSums}, true);
   return chooser.chosen;

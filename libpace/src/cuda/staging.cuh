@@ -83,7 +83,7 @@ struct Staging {
   }
 };
 
-// A staged table that may be the hardware's, in a 16-bit format.
+// A staged table that may be the hardware's, in a 16-bit format or in fixed point.
 struct NarrowableTable : ArrangedTable<float> {
   static constexpr bool kMayBeNarrow = true;
   pace_dtype format;

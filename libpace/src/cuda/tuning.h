@@ -13,7 +13,7 @@ enum class Kernel {
   kRaw,             // one element a thread, from the caller's own table
   kPlanned,         // one element a thread, from a plan in global memory
   kStaged,          // the usual one
-  kStagedRole,      // for softmax's exp, and for the hardware's 16-bit formats
+  kStagedRole,      // for softmax's exp, the hardware's 16-bit formats and fixed point
   kLaneEntries,     // for a high degree and few pieces
   kRotatedWords,    // for a high degree and many pieces
   kAnswers,         // reads the result from all 65,536 answers for 16-bit x

@@ -42,7 +42,7 @@ def is_quicker(description: Description, x_dtype: str, device: str) -> bool:
         return False
     if modes.arithmetic.is_hardware and not description.dtype == x_dtype == "float32":
         return False
-    if description.linear_scan or description.columns is not None:
+    if description.linear_scan or description.columns is not None or modes.fixed:
         return False
     if device == "cuda":
         return (

@@ -94,7 +94,7 @@ def sample_weight(source: Source) -> Weight:
         raise ValueError(f"weight must give one number for each x, not {source.value_shape}")
     weight = Sampler(source)
     x = np.unique(scan_points(source.low, source.high, _SCAN, per_octave=256))
-    values = _checked(weight, x)
+    values = checked_weights(weight, x)
     if not values.any():
         raise ValueError(f"weight is zero everywhere on ({source.low}, {source.high})")
     for _ in range(_ROUNDS):
@@ -108,11 +108,14 @@ def sample_weight(source: Source) -> Weight:
         cell = np.union1d(worst, worst + 1)
         new = (x[cell, None] + (x[cell + 1] - x[cell])[:, None] * _PARTS).ravel()
         places = cell.repeat(_PARTS.size) + 1
-        x, values = np.insert(x, places, new), np.insert(values, places, _checked(weight, new))
+        x, values = (
+            np.insert(x, places, new),
+            np.insert(values, places, checked_weights(weight, new)),
+        )
     return Weight(x, np.maximum(values / values.max(), _FLOOR))
 
 
-def _checked(weight: Sampler, x: Floats) -> Floats:
+def checked_weights(weight: Sampler, x: Floats) -> Floats:
     values = weight(x)
     if values.min() < 0:
         at = values.argmin()

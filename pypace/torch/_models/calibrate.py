@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.fitting import fit
 from pypace.torch._models import batches as batching
@@ -16,7 +17,7 @@ from pypace.torch._models import measures
 from pypace.torch._models.approximate import block_with
 from pypace.torch._models.histograms import GatheringTables, Histogram, Weight
 from pypace.torch._models.recipe import Overrides, Recipe
-from pypace.torch._models.settings import Settings, Size
+from pypace.torch._models.settings import Settings, Size, uncalibrated
 from pypace.torch._models.tables import Tables
 
 Loss = Callable[[Any], torch.Tensor]
@@ -33,7 +34,7 @@ def calibrate(
     degree: int = 2,
     *,
     kinds: str | Iterable[str] = "all",
-    arithmetic: str = "wide",
+    arithmetic: str | Fixed = "wide",
     dtype: Any = None,
     overrides: Overrides | None = None,
     per_layer: bool = False,
@@ -49,7 +50,8 @@ def calibrate(
     Args:
         model: Its output is logits, has `.logits`, or starts with them; else it needs `loss`.
         batches: A few, as for `sweep`. They need no labels.
-        pieces, degree, kinds, arithmetic, dtype, overrides: As for `Recipe`.
+        pieces, degree, kinds, arithmetic, dtype, overrides: As for `Recipe`. The fraction bits that
+            a `hardware.Fixed` leaves open are chosen for each table.
         per_layer: Gives each module tables of its own, rather than one for each function.
         loss: `loss(output)` gives a scalar, whose squared gradients are then the weights.
         progress: Whether to show a progress bar, which needs tqdm.
@@ -84,7 +86,8 @@ def calibrated(
     for recipe in recipes:
         if (key := (recipe.kinds, recipe.arithmetic)) not in gathered:
             gathered[key] = _gather(model, batches, recipe, loss, progress)
-        candidates += [recipe, _refitted(recipe, model, gathered[key], per_layer, progress)]
+        for fitter, shows in (_unweighted, False), (_weighted, progress):
+            candidates.append(_refitted(recipe, model, gathered[key], per_layer, shows, fitter))
 
     def change_in_loss(output: Any, exact: Any) -> torch.Tensor:
         return (loss(output).double() - loss(exact).double()).square()  # type: ignore[misc]
@@ -172,14 +175,19 @@ def _loss(loss: Loss, output: Any) -> tuple[torch.Tensor, None]:
 
 
 def _refitted(
-    recipe: Recipe, model: torch.nn.Module, histograms: Histograms, per_layer: bool, progress: bool
+    recipe: Recipe,
+    model: torch.nn.Module,
+    histograms: Histograms,
+    per_layer: bool,
+    progress: bool,
+    fitter: Callable[[str, Size, Weight], Table | None],
 ) -> Recipe:
-    """The recipe with a weighted fit for each function and size, or for each module too."""
+    """The recipe with the fitter's table for each function and size, or for each module too."""
     patterns = recipe.patterns_in(model)
     groups: dict[tuple[str | None, Size, str], list[Histogram]] = collections.defaultdict(list)
     for module, found in histograms.items():
         settings = recipe.settings(patterns[module])
-        for function in found.keys() - settings.own.keys() - {*_EXACT_ANYWAY}:
+        for function in found.keys() - settings.own.keys():
             key = module if per_layer else None, settings.fitted.size, function
             groups[key].append(found[function])
     fits: dict[tuple[str | None, Size], dict[str, Table]] = collections.defaultdict(dict)
@@ -190,8 +198,8 @@ def _refitted(
         weight = Weight(groups[module, size, function])
         if not weight.total < float("inf"):
             raise ValueError(f"the gradients at {function} hold NaN or infinity")
-        if weight.total:
-            fits[module, size][function] = _fit(function, size, weight)
+        if table := fitter(function, size, weight):
+            fits[module, size][function] = table
     if per_layer:
         return recipe.with_tables({}, {str(module): tables for (module, _), tables in fits.items()})
 
@@ -208,7 +216,16 @@ def _refitted(
     return recipe.with_tables({p: tables for p, tables in by_pattern.items() if tables}, {})
 
 
-def _fit(function: str, size: Size, weight: Weight) -> Table:
+def _unweighted(function: str, size: Size, weight: Weight) -> Table | None:
+    """The table that a recipe cannot fit by itself, for want of fraction bits."""
+    settled = size._replace(arithmetic=weight.settled(size.arithmetic))
+    return None if settled == size else uncalibrated(function, settled)
+
+
+def _weighted(function: str, size: Size, weight: Weight) -> Table | None:
+    if function in _EXACT_ANYWAY or not weight.total:
+        return _unweighted(function, size, weight)
+    size = size._replace(arithmetic=weight.settled(size.arithmetic))
     options: dict[str, Any] = {"weight": weight}
     if function == "exp" and size.arithmetic == "wide":
         # Fused attention is much quicker if the pieces are copies of one, and little is lost.

@@ -16,8 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pypace._spec.fixed import Fixed
 from pypace._spec.reductions import REDUCED_RANGES
 from pypace.torch._attention import attention_with
+from pypace.torch._models.fixed_point import with_fraction_bits
 from pypace.torch._models.settings import Settings
 from pypace.torch._models.tables import EXACT, Tables, widened
 
@@ -48,7 +50,7 @@ class Histogram:
         squares: (BINS,): the sum of the squared gradients, or None before the first.
     """
 
-    def __init__(self, function: str, arithmetic: str) -> None:
+    def __init__(self, function: str, arithmetic: str | Fixed) -> None:
         is_reduced = function != "exp" or arithmetic == "wide"
         self.function, self.reduced = function, REDUCED_RANGES.get(function) if is_reduced else None
         self.squares: Tensor | None = None
@@ -86,9 +88,16 @@ class Weight:
         self._edges = edges = first.edges()
         mass = sum((h.squares.cpu().numpy() for h in histograms if h.squares is not None), 0.0)
         self.total = float(np.sum(mass))
+        self._masses = mass if self.total else np.abs(edges[1:]) < _HALF_WAY
         spread = _SPREAD if first.reduced is None else _SPREAD_IF_REDUCED
         self._density = (mass / (self.total or 1) + spread / BINS) / np.diff(edges)
         self._function, self._is_reduced = first.function, first.reduced is not None
+
+    def settled(self, arithmetic: str | Fixed) -> str | Fixed:
+        """The arithmetic, with the fraction bits that it leaves open and `fit` cannot choose."""
+        if self._is_reduced or isinstance(arithmetic, str) or not isinstance(arithmetic.x, int):
+            return arithmetic
+        return with_fraction_bits(arithmetic, self._function, self._edges, np.asarray(self._masses))
 
     def __call__(self, x: NDArray[np.float64], repeats: int = 1) -> NDArray[np.float64]:
         """With `repeats`, each of that many even parts of the range gets the weight of them all."""

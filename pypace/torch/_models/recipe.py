@@ -14,6 +14,7 @@ import torch
 
 from pypace._io.atomic import write_atomically
 from pypace._spec.arguments import require_choice
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.torch._models import recipe_file
 from pypace.torch._models.settings import (
@@ -42,8 +43,9 @@ class Recipe:
         kinds: Which of "activation", "softmax" and "norm" to replace.
         tables: Your own, in place of fitted ones, by the names that `pypace.fit` knows. A softmax
             uses "exp" and "reciprocal", and a norm "rsqrt".
-        arithmetic: "pace" fits tables of the PACE hardware unit, which round as it does.
-        dtype: Of the fitted tables; float32 by default.
+        arithmetic: "pace" fits tables of the PACE hardware unit, which round as it does, and a
+            `hardware.Fixed` fits fixed-point ones.
+        dtype: Of the fitted tables; float32 by default. Fixed point has none.
         overrides: Maps `fnmatch` patterns of module names to a dict of any of the arguments
             above, or to None for "leave exact". The last match wins. A call belongs to the module
             whose code makes it.
@@ -60,7 +62,7 @@ class Recipe:
         *,
         kinds: str | Iterable[str] = "all",
         tables: Mapping[str, Table] | None = None,
-        arithmetic: str = "wide",
+        arithmetic: str | Fixed = "wide",
         dtype: Any = None,
         overrides: Overrides | None = None,
     ) -> None:
@@ -107,7 +109,7 @@ class Recipe:
         return self._base.fitted.size.degree
 
     @property
-    def arithmetic(self) -> str:
+    def arithmetic(self) -> str | Fixed:
         """Of each fitted table."""
         return self._base.fitted.size.arithmetic
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pypace._io import table_file
 from pypace._spec.arguments import describe, require_choice
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.torch._models.settings import Size, checked_size, checked_tables
 
@@ -34,8 +35,10 @@ def encode(options: Mapping[str, Any], fitted: FittedTables) -> bytes:
     return (_FLAT_LIST.sub(lambda match: json.dumps(json.loads(match[0])), text) + "\n").encode()
 
 
-def _spell(table: Table) -> dict[str, Any]:
-    return table_file.spell(table_file.Contents(table.definition, table.error, table.max_error))
+def _spell(value: Table | Fixed) -> dict[str, Any]:
+    if isinstance(value, Fixed):
+        return vars(value)
+    return table_file.spell(table_file.Contents(value.definition, value.error, value.max_error))
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], FittedTables]:
@@ -95,10 +98,26 @@ def _options(
     for name, kind in ("kinds", str | list), ("dtype", str | None):
         if name in options and not isinstance(options[name], kind):
             raise ValueError(f"{place + name} is {describe(options[name])}; expected a name")
+    if isinstance(options.get("arithmetic"), dict):
+        options["arithmetic"] = _fixed(options["arithmetic"], f"{place}arithmetic")
     if "tables" in options:
         spelled = _object(options["tables"], f"{place}tables")
         options["tables"] = {n: _table(t, f"{place}tables[{n!r}]") for n, t in spelled.items()}
     return options
+
+
+def _fixed(fields: dict[str, Any], place: str) -> Fixed:
+    def whole(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(whole, value)]
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    if fields.keys() != vars(Fixed()).keys():
+        raise ValueError(f"{place} has the fields {[*fields]!r:.60}; expected x, y and coeff_bits")
+    try:
+        return Fixed(**{name: whole(value) for name, value in fields.items()})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {place}, {error}") from None
 
 
 def _table(fields: Any, place: str) -> Table:

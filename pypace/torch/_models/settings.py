@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from pypace._functions import plans_for
 from pypace._runtime.compilers import not_traced
 from pypace._spec.arguments import checked_count, dtype_name, require_choice
-from pypace._spec.arithmetics import arithmetic_named
+from pypace._spec.arithmetics import checked_arithmetic
 from pypace._spec.dtypes import require_supported
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.fitting import fit
+from pypace.torch._models.fixed_point import softmax_options
 
 KINDS = ("activation", "softmax", "norm")
 ACTIVATIONS = (
@@ -36,13 +38,17 @@ class Size(NamedTuple):
 
     pieces: int
     degree: int
-    arithmetic: str
+    arithmetic: str | Fixed
     dtype: str | None
 
 
 @functools.lru_cache(maxsize=1024)
-def _minimax(function: str, size: Size) -> Table:
-    return fit(function, **size._asdict())
+def uncalibrated(function: str, size: Size) -> Table:
+    """The table that serves any model. It is minimax, but for a fixed-point exp."""
+    options = {}
+    if function == "exp" and isinstance(size.arithmetic, Fixed):
+        options = softmax_options(size.arithmetic)
+    return fit(function, **size._asdict(), **options)
 
 
 def checked_kinds(kinds: str | Iterable[str]) -> tuple[str, ...]:
@@ -54,12 +60,15 @@ def checked_kinds(kinds: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(kind for kind in KINDS if kind in chosen)
 
 
-def checked_size(pieces: int, degree: int, arithmetic: str, dtype: Any) -> Size:
+def checked_size(pieces: int, degree: int, arithmetic: str | Fixed, dtype: Any) -> Size:
+    dtype = None if dtype is None else require_supported(dtype_name(dtype), "the table")
     return Size(
         checked_count(pieces, "pieces", 1),
         checked_count(degree, "degree", 0),
-        arithmetic_named(arithmetic).name,
-        None if dtype is None else require_supported(dtype_name(dtype), "the table"),
+        checked_arithmetic(arithmetic),
+        None
+        if isinstance(arithmetic, Fixed)
+        else dtype,  # A sweep's dtype is for its other tables.
     )
 
 
@@ -92,7 +101,7 @@ class Fitted:
     def prepare(self, function: str) -> None:
         if function not in vars(self):
             try:
-                setattr(self, function, _minimax(function, self.size))
+                setattr(self, function, uncalibrated(function, self.size))
             except ValueError as error:
                 raise ValueError(f"the model needs a table for {function}: {error}") from None
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.torch._models import measures
 from pypace.torch._models.approximate import reporting_block
@@ -51,7 +52,7 @@ class Sweep(list[dict[str, Any]]):
         figure, axes, column = new_plot(self[0], column, _SETTINGS)
         lines = collections.defaultdict(list)
         for record in self:
-            words = [record[name] for name in ("kinds", "arithmetic", "dtype") if name in record]
+            words = [record[name] for name in ("kinds", "arithmetic", "dtype") if record.get(name)]
             words += ["calibrated"] * record.get("calibrated", False)
             label = ", ".join([f"degree {record['degree']}", *words])
             lines[label].append((record["pieces"], record[column]))
@@ -86,7 +87,7 @@ def sweep(
     kinds: str | Iterable[str | Iterable[str]] = "all",
     metric: measures.Metric | None = None,
     tables: Mapping[str, Table] | None = None,
-    arithmetic: str | Iterable[str] = "wide",
+    arithmetic: str | Fixed | Iterable[str | Fixed] = "wide",
     dtype: Any = None,
     calibration: Iterable[Any] | None = None,
     progress: bool = True,
@@ -122,7 +123,7 @@ def sweep(
     >>> fine["kl"] < coarse["kl"]
     True
     """
-    lists = {"pieces": pieces, "degree": degree, "kinds": kinds}
+    lists: dict[str, Any] = {"pieces": pieces, "degree": degree, "kinds": kinds}
     lists |= {"arithmetic": arithmetic, "dtype": dtype}
     recipes = [
         Recipe(**dict(zip(lists, values, strict=True)), tables=tables)
@@ -166,7 +167,8 @@ def _settings(recipe: Recipe, report: Report, has_format: bool) -> dict[str, Any
         "kinds": "all" if recipe.kinds == KINDS else "+".join(recipe.kinds) or "none",
     }
     if has_format:
-        record |= {"arithmetic": recipe.arithmetic, "dtype": recipe.dtype or "float32"}
+        dtype = None if isinstance(recipe.arithmetic, Fixed) else recipe.dtype or "float32"
+        record |= {"arithmetic": str(recipe.arithmetic), "dtype": dtype}
     if recipe.tables:
         used = {function: table for _, function, table in report.uses()}
         if used and used.keys() <= recipe.tables.keys():  # No table was fitted to the settings.

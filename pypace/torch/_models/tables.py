@@ -40,7 +40,7 @@ class Tables:
     def apply(self, function: str, x: Tensor) -> Tensor:
         """A function at each element of x. A hardware table's input is rounded to its format."""
         table = self.table(function)
-        if table.arithmetic == "wide" and (table.reduction is not None or function not in ROLES):
+        if table.arithmetic != "pace" and (table.reduction is not None or function not in ROLES):
             return table(x)  # type: ignore[no-any-return]
         wide = widened(x)
         if function == "exp":
@@ -91,7 +91,7 @@ class TrainedTables(Tables):
         if function not in self.children:
             return super().apply(function, x)
         child, table = self.children[function], self.table(function)
-        if table.arithmetic == "wide":
+        if table.arithmetic != "pace":
             return child(x)  # type: ignore[no-any-return]
         with torch.no_grad():
             y: Tensor = child(x.to(getattr(torch, table.dtype))).to(x.dtype)

@@ -174,7 +174,7 @@ struct LargeTable : BatchTable<T> {
   PACE_INLINE explicit LargeTable(const CpuTable<T>& table)
       : BatchTable<T>(table), words(table.words) {
     this->switches.mode = Mode::kExtend;
-    this->switches.hardware = false;
+    this->switches.arithmetic = PACE_ARITHMETIC_WIDE;
   }
 
   PACE_INLINE void find(const T (&key)[kFound], int (&piece)[kFound]) const {
@@ -218,7 +218,7 @@ struct SmallTable {
   PACE_INLINE explicit SmallTable(const CpuTable<T>& table)
       : degree(table.degree),
         order(table.order),
-        switches{Mode::kExtend, table.switches.has_origins, false},
+        switches{Mode::kExtend, table.switches.has_origins, PACE_ARITHMETIC_WIDE},
         bounds(table.bounds),
         leaves(kVectors == 1 ? table.leaves : kVectors * kLanes<T>),
         tree(table.tree),
@@ -252,7 +252,7 @@ struct SmallTable {
 template <int kMost, int kGroups, int kVectors = 1, class T, class Visit>
 PACE_INLINE bool with_small_table(const CpuTable<T>& table, Visit visit) {
   if constexpr (kVectors <= smaller(kMost, kColumnVectors)) {
-    if (!table.columns || table.switches.hardware) return false;
+    if (!table.columns || !table.switches.is_wide()) return false;
     if (table.leaves > kVectors * kLanes<T>)
       return with_small_table<kMost, kGroups, 2 * kVectors>(table, visit);
     visit(SmallTable<T, kVectors, kGroups>(table));

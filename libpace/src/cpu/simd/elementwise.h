@@ -113,7 +113,7 @@ template <class T, class Table>
 PACE_STAGE int64_t evaluate_small_pieces(Table table, const CpuTable<T>& source, const char* t,
                                          int64_t bytes, char* y) {
   table.switches.mode = Mode::kExtend;
-  table.switches.hardware = false;
+  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
   constexpr int N = Table::kCount, kBytes = N * sizeof(T);
   int64_t at = 0;
   for (; at + kBytes <= bytes; at += kBytes) {
@@ -160,7 +160,7 @@ PACE_STAGE void evaluate_pieces(const CpuTable<T>& table, const void* arguments,
   with_small_table<4, kGroups>(
       table, [&](auto small) { at = evaluate_small_pieces(small, table, t, bytes, y); });
   constexpr int kLargeBytes = LargeTable<T>::kFound * sizeof(T);
-  if (kTreeVectors > 0 && !table.switches.hardware) {
+  if (kTreeVectors > 0 && table.switches.is_wide()) {
     for (; at + kLargeBytes <= bytes; at += kLargeBytes)
       evaluate_large_pieces(table, t + at, y + at);
   }

@@ -63,7 +63,7 @@ PACE_INLINE void weigh_with(const Table& table, const Batch<T>& greatest, Stretc
 template <class T, class Table>
 PACE_STAGE void weigh_small(Table table, const Batch<T>& greatest, const Stretch<T>& stretch) {
   table.switches.mode = Mode::kExp;
-  table.switches.hardware = false;
+  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
   weigh_with<kGroup<T>>(table, greatest, stretch);
 }
 
@@ -84,7 +84,7 @@ PACE_INLINE T factor_of(const CpuTable<T>& exp) {
 template <class T>
 PACE_STAGE void scale_batch(const CpuTable<T>& table, bool root, const Batch<T>& x, Batch<T>& y) {
   // The usual table takes any input as it is, and short rows would notice the search for others.
-  if (table.switches.mode >= Mode::kExp && !table.switches.hardware)
+  if (table.switches.mode >= Mode::kExp && table.switches.is_wide())
     return evaluate_batches(table, x, kBatch, y);
   ScaledInputs<T, kBatch> inputs(BatchTable<T>(table), root, x);
   if (table.format != kDtypeOf<T> && table.order > 0) round_batch(table.format, inputs.values);

@@ -9,7 +9,7 @@ namespace pace::cuda {
 
 // Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
 PACE_DEVICE void rule_out_hardware(Switches& switches) {
-  switches.hardware = false;
+  switches.arithmetic = PACE_ARITHMETIC_WIDE;
   switches.mode = Mode(smaller(uint32_t(switches.mode), uint32_t(Mode::kZero)));
 }
 

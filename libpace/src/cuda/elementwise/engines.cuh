@@ -43,8 +43,8 @@ struct TableEngine {
   PACE_DEVICE static void run(const Source& source, pace_dtype dtype, Loop loop) {
     Table table = staged_table(source);
     if constexpr (kSpecialisePlain) {
-      if (table.switches.mode == Mode::kExtend && !table.switches.hardware) {
-        table.switches = {Mode::kExtend, table.switches.has_origins, false};
+      if (table.switches.mode == Mode::kExtend && table.switches.is_wide()) {
+        table.switches = {Mode::kExtend, table.switches.has_origins, PACE_ARITHMETIC_WIDE};
         return loop(TableEngine{table, dtype});
       }
     }
@@ -62,7 +62,8 @@ struct TableEngine {
   }
 };
 
-// A table that does more than TableEngine allows: it is softmax's exp, or has a 16-bit format.
+// A table that does more than TableEngine allows: it is softmax's exp, has a 16-bit format, or is
+// fixed-point.
 template <class S>
 struct RoleEngine {
   using Stored = S;

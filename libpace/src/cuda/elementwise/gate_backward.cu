@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kResidentThreads)
   of_slope.stage(shared_memory() + of_value.bytes());
   finish_staging();
   ArrangedTable<float> value = of_value.table(shared_memory());
-  if (kPlain) value.switches = {Mode::kExtend, value.switches.has_origins, false};
+  if (kPlain) value.switches = {Mode::kExtend, value.switches.has_origins, PACE_ARITHMETIC_WIDE};
   ArrangedTable<float> slope = value;
   slope.order = value.order + 1;
   slope.words += of_value.bytes();

@@ -5,14 +5,17 @@
 namespace pace::cuda {
 namespace {
 
-// Roles and the gate's gradient get kernels of their own, so that they cost the rest no registers.
-bool is_special(pace_role role, const Elements& part) {
-  return is_row_role(role) || part.grad.data;
+// Roles, fixed point and the gate's gradient get kernels of their own, so that they cost the rest
+// no registers.
+template <class Table>
+bool is_special(const Table& table, const Elements& part) {
+  return is_row_role(table.role) || table.arithmetic == PACE_ARITHMETIC_FIXED || part.grad.data;
 }
 
 // With no x, each element's index gives the bits of its x.
 template <class T, bool kSpecial, class Table>
-PACE_DEVICE void evaluate_elements(const Table& table, pace_role role, const Elements& part) {
+PACE_DEVICE void evaluate_elements(Table table, pace_role role, const Elements& part) {
+  if (!kSpecial) __builtin_assume(!is_fixed_point(table));
   const Space& space = part.space;
   for (int64_t i = thread_in_grid(); i < space.count; i += threads_in_grid()) {
     const T x = part.x.data ? load<T>(space.address(part.x, i), part.dtype)
@@ -54,15 +57,14 @@ __global__ void copy_kernel(const __grid_constant__ Elements part) {
 template <class T>
 void launch_raw(const Launcher& launcher, const pace_table& table, const Elements& part,
                 bool linear_scan) {
-  const auto kernel = is_special(table.role, part) ? raw_kernel<T, true> : raw_kernel<T, false>;
+  const auto kernel = is_special(table, part) ? raw_kernel<T, true> : raw_kernel<T, false>;
   launcher.launch(kernel, scalar_grid(launcher.device(), part.space.count), table, part,
                   linear_scan);
 }
 
 template <class T>
 void launch_planned(const Launcher& launcher, const PlanRef<T>& plan, const Elements& part) {
-  const auto kernel =
-      is_special(plan.role, part) ? planned_kernel<T, true> : planned_kernel<T, false>;
+  const auto kernel = is_special(plan, part) ? planned_kernel<T, true> : planned_kernel<T, false>;
   launcher.launch(kernel, scalar_grid(launcher.device(), part.space.count), plan, part);
 }
 

@@ -14,9 +14,9 @@ __device__ __noinline__ ValueAndSlope<T> row_scale(const PlanRef<T>& plan, T x) 
   PlannedTable<T> table(plan);
   table.order = table.plan.order = 0;
   T value[1], slope[1];
-  if (table.switches.mode == kLikely && !table.switches.hardware) {
+  if (table.switches.mode == kLikely && table.switches.is_wide()) {
     // These tell the compiler what it can drop.
-    table.switches = {kLikely, table.switches.has_origins, false};
+    table.switches = {kLikely, table.switches.has_origins, PACE_ARITHMETIC_WIDE};
     table.format = kDtypeOf<T>;
     evaluate_with_slope(table, {x}, value, slope);
   } else {
@@ -48,8 +48,8 @@ struct StagedScale {
         Word<float>::count_for(plan.layout.degree), 1);
     const Mode mode = table.switches.mode;
     float value[1], slope[1];
-    if (kSurely || (mode == kLikely && !table.switches.hardware)) {
-      table.switches = {kLikely, table.switches.has_origins, false};
+    if (kSurely || (mode == kLikely && table.switches.is_wide())) {
+      table.switches = {kLikely, table.switches.has_origins, PACE_ARITHMETIC_WIDE};
       evaluate_with_slope(table, {x}, value, slope);
     } else {
       table.switches.mode =

@@ -169,4 +169,24 @@ def _nearest_bits(x: Node, dtype: str) -> Node:
     return ptx(f"cvt.rn.{pair}.f32 $0, 0f00000000, $1;", "int32", x)
 
 
-QUICK_FORMS = repeated_piece, even_cells, all_answers
+def all_codes(definition: Definition, gap: Node, factor: Node) -> Form | None:
+    """For a fixed-point table, which has at most 32,769 codes that are not positive."""
+    if (path := definition.modes.fixed) is None:
+        return None
+    cutoff = exp_cutoff(definition, "float32")
+    inputs = -np.arange(1 - round(cutoff / path.x.place)) * path.x.place
+    numbers = {
+        "values": evaluate_in_dtype(definition, inputs),
+        "slopes": evaluate_in_dtype(derivative(definition, 1), inputs.astype(np.float32)),
+    }
+    x = gap * factor
+    # Any other x reads the first entry.
+    code = (
+        bits_of(fma(select((x >= cutoff) & (x < 0), abs(x), 0), 1 / path.x.place, _ROUNDER))
+        & 0xFFFF
+    )
+    found = (read(name, "float32", 0, code) for name in numbers)
+    return Form([select(x >= cutoff, y, select(x.is_nan(), x, 0)) for y in found], numbers)
+
+
+QUICK_FORMS = repeated_piece, even_cells, all_answers, all_codes
