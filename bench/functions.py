@@ -49,6 +49,11 @@ def hardware(bench: Bench) -> None:
                 table = pypace.fit(name, pieces=16, degree=2, arithmetic="pace", dtype=dtype)
                 row = bench.row(case, "copy", bench.copy_time(x))
                 row.time("Table", partial(table, x), 1.10)
+        for name in ("gelu", "exp", "rsqrt"):
+            if bench.wants(case := f"{dtype} {name} in fixed point"):
+                table = pypace.fit(name, pieces=16, degree=2, arithmetic=pypace.hardware.Fixed())
+                row = bench.row(case, "copy", bench.copy_time(x))
+                row.time("Table", partial(table, x), 1.15)
 
 
 def _as_text(table: pypace.Table) -> str:

@@ -224,8 +224,7 @@ class _Writer:
             set_bits = (n + low for n in range(piece_bits + 1) if self._pieces >> n & 1)
             closes = f"(&{{{', '.join(distance.bits(n, 1) for n in set_bits)}}})"
             piece_text = f"{closes} ? {_literal(self._pieces - 1, piece_bits)} : {piece_text}"
-            offset_text = f"{closes} ? {_literal(1 << low, offset_bits)} : "
-            offset_text += distance._replace(width=low).bits(0, offset_bits) if low else "1'h0"
+            offset_text = f"{{{closes}, {distance.bits(0, low)}}}" if low else closes
         return (
             self._stage_of("piece", piece_bits, piece_text),
             self._stage_of("offset", offset_bits, offset_text),

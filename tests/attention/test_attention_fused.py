@@ -60,6 +60,7 @@ TABLES = {
     "many": lambda: _uneven(40, 1),
     "float64": lambda: _uneven(3, 2, "float64"),
     "hardware": lambda: fitted(4, 1, arithmetic="pace", dtype="float16"),
+    "fixed": lambda: fitted(4, 1, arithmetic=pypace.hardware.Fixed((7, 4), (14, 12))),
     "bounded": lambda: {
         "exp": pypace.fit(np.exp, (-3, 0), pieces=3, degree=2),
         "reciprocal": pypace.fit(np.reciprocal, (3, 7), pieces=2, degree=1),
@@ -169,7 +170,7 @@ def test_a_row_of_the_least_float_is_uniform_and_nan_stays_in_its_row():
     q, k, v = tensors(*shapes(4, 20), dtype=torch.float16, device=DEVICE)
     mask = torch.zeros(4, 20, device=DEVICE)
     mask[0], mask[1, 5] = torch.finfo(torch.float32).min, torch.nan
-    for kind in ("even", "uneven", "hardware"):
+    for kind in ("even", "uneven", "hardware", "fixed"):
         result = attention(q, k, v, mask, **TABLES[kind]())[0, 0]
         torch.testing.assert_close(result[0], v[0, 0].mean(0), rtol=0.1, atol=0.01)
         assert result.isnan().sum(-1).tolist() == [0, 16, 0, 0]
@@ -232,7 +233,7 @@ def test_a_fitted_exp_needs_no_search(pieces, degree):
 
 
 @not_interpreted
-@pytest.mark.parametrize(("capability", "kind"), [(80, "hardware"), (90, "even")])
+@pytest.mark.parametrize(("capability", "kind"), [(80, "hardware"), (90, "even"), (90, "fixed")])
 def test_the_kernels_compile(capability, kind, monkeypatch):
     compiled = []
 

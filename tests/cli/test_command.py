@@ -13,7 +13,6 @@ from scipy import special
 
 import pypace
 from helpers import assert_same_bits, compile_against_libpace, probes, run_python
-from pypace.cli import main
 
 # Evaluates the exported table on the numbers in standard input.
 PROGRAM = """
@@ -39,22 +38,6 @@ int main(void) {
   return pace_evaluate(&table, &x, NULL, &y, NULL) || fwrite(values, 8, 8, stdout) != 8;
 }
 """
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs in an empty folder, and gives the exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(line, *more):
-        try:
-            status = main([*line.split(), *more])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_info_as_a_module():
@@ -94,6 +77,7 @@ def test_fit_finds_functions_in_modules(command, tmp_path):
         ("math:sin --domain 100 110 --dtype float16 --outside periodic", "c99"),
         ("math:cos --domain -1 2 --outside zero", "c99"),
         ("rsqrt --pieces 2 --dtype float16 --arithmetic pace", "c99"),
+        ("gelu --pieces 3 --fixed 10,6 9", "c99"),
     ],
 )
 def test_an_exported_header_gives_pythons_bits(options, language, command, tmp_path, rng):

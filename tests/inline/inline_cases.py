@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+import fixed_cases
 import oracle
 import pypace
 from helpers import every_value, probes, random_table
@@ -67,6 +68,11 @@ CASES = {
     "float16 unit reciprocal": _with_modes("float16", [1.5], reduction="reciprocal", **_UNIT),
     "bfloat16 unit rsqrt": _with_modes("bfloat16", [2], reduction="rsqrt", **_UNIT),
     "float32 unit sqrt": _with_modes("float32", [2], reduction="sqrt", **_UNIT),
+    "fixed": lambda rng: fixed_cases.random_table(
+        rng, 5, 3, ends=(-9000, 7000), bounds=(-9, 30000)
+    ),
+    "fixed constant": lambda rng: fixed_cases.random_table(rng, 1, 0, ends=(0, 99), guard=0),
+    "fixed rsqrt": lambda _: fixed_cases.fitted("rsqrt"),
 }
 
 
@@ -88,6 +94,8 @@ def inputs_for(table, dtype):
     ]
     if table.arithmetic == "pace" and table.dtype != "float32":
         parts.append(every_value(table.dtype))
+    if table.fixed:  # Ties between codes.
+        parts.append((np.arange(-3000, 3000) + 0.5) * table.fixed.x.place)
     return np.concatenate([part.astype(dtype) for part in parts])
 
 
@@ -96,7 +104,7 @@ def expected(table, x):
     """The oracle's result. libpace, which is tested on its own, stands in where that has none."""
     if table.arithmetic == "pace":
         return oracle.round_to(table(oracle.round_to(x, table.dtype)), x.dtype)
-    if table.reduction or table.outside == "periodic":
+    if table.reduction or table.fixed or table.outside == "periodic":
         return table(x)
     arrays = table.local_coeffs, table.partition_points
     return oracle.evaluate(x, *arrays, origins=table.origins, outside=table.outside)

@@ -7,6 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import pypace
+from fixed_cases import fitted
 from inline_cases import CASES, assert_equal_to_rounding, inputs_for, table_of
 from pypace._frameworks.torch import onnx
 from pypace._functions import in_role
@@ -46,6 +47,7 @@ def test_the_operators_of_a_table_in_tensors(case, dtype):
         ("reciprocal", lambda: coarse("reciprocal", (3, 7))),
         ("reciprocal", lambda: coarse("reciprocal", arithmetic="pace", dtype="float16")),
         ("rsqrt", lambda: coarse("rsqrt", (1, 2))),
+        *[(role, lambda role=role: fitted(role)) for role in FUNCTIONS],
         ("rsqrt", lambda: coarse("rsqrt", (0.01, 0.3))),
     ],
 )

@@ -84,6 +84,9 @@ class Caller:
             low, high = domain or (0, 0)
             fields |= {"arithmetic": 1, "domain_low": low, "domain_high": high}
         held = table.definition
+        if held.modes.fixed:
+            fields |= {"arithmetic": 2, **held.modes.fixed._asdict()}
+            del fields["x_bits"], fields["y_bits"]
         coeffs = held.coeffs.astype(table.dtype)
         return self.table(coeffs, held.points, held.origins, table.outside, plan_dtype, **fields)
 

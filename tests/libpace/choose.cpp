@@ -1,5 +1,5 @@
 // Prints the GPU kernel that libpace chooses for each line of its input, with no GPU:
-//   multiprocessors shared-KB operation dtype pieces degree hardware rows width
+//   multiprocessors shared-KB operation dtype pieces degree arithmetic rows width
 // Streamed rows also get their launch shape.
 #include <iostream>
 #include <string>
@@ -10,12 +10,12 @@ using namespace pace;
 using namespace pace::cuda;
 
 int main() {
-  int multiprocessors, kilobytes, pieces, degree, hardware;
+  int multiprocessors, kilobytes, pieces, degree, arithmetic;
   pace_dtype dtype;
   int64_t rows, width;
   std::string operation;
   while (std::cin >> multiprocessors >> kilobytes >> operation >> dtype >> pieces >> degree >>
-         hardware >> rows >> width) {
+         arithmetic >> rows >> width) {
     Device device{multiprocessors, (kilobytes << 10) + kReservedSharedBytes, kilobytes << 10,
                   false};
     device.has_clusters = kilobytes > 200;
@@ -23,8 +23,8 @@ int main() {
     pace_table table{};
     table.pieces = pieces;
     table.degree = degree;
-    table.coeffs_dtype = hardware ? dtype : PACE_FLOAT32;
-    table.arithmetic = hardware;
+    table.coeffs_dtype = arithmetic == PACE_ARITHMETIC_PACE ? dtype : PACE_FLOAT32;
+    table.arithmetic = arithmetic;
     table.plan = operation == "unplanned" ? nullptr : memory;
 
     const int size = size_of(dtype), arithmetic_size = larger(size, 4);
@@ -38,7 +38,7 @@ int main() {
 
     Choice choice;
     if (operation.find("softmax") == 0) {
-      table.reduction = hardware ? PACE_REDUCE_NONE : PACE_REDUCE_EXP;
+      table.reduction = arithmetic ? PACE_REDUCE_NONE : PACE_REDUCE_EXP;
       choice = choose_softmax(device, table, table, part, line);
     } else if (has_rows) {
       table.reduction = PACE_REDUCE_RSQRT;

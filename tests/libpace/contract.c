@@ -181,6 +181,26 @@ static void test_bad_tables(void) {
                 evaluate());
 }
 
+/* The same pieces on whole numbers, with y at most 7. */
+static void reset_to_fixed_point(void) {
+  reset();
+  table.arithmetic = PACE_ARITHMETIC_FIXED;
+  table.outside = PACE_OUTSIDE_CLAMP;
+  table.y_most = 7;
+}
+
+static void test_fixed_point(void) {
+  reset_to_fixed_point();
+  xs[0] = -9, xs[1] = 1.5f, xs[2] = 2.5f;
+  CHECK_OK(evaluate());
+  CHECK(holds(ys, 1, 4, 4, 7));
+  CHECK_REFUSED(table.shift = 1, evaluate());
+  CHECK_REFUSED((reset_to_fixed_point(), table.outside = PACE_OUTSIDE_NAN), evaluate());
+  CHECK_REFUSED((reset_to_fixed_point(), table.shift = 17), evaluate());
+  CHECK_REFUSED((reset_to_fixed_point(), table.x_fraction = -33), evaluate());
+  CHECK_REFUSED((reset_to_fixed_point(), table.y_least = 8), evaluate());
+}
+
 static void test_plans(void) {
   size_t bytes = 0, scratch = 1;
   char *plan, *moved;
@@ -240,6 +260,7 @@ int main(void) {
   test_enums(-1);
   test_enums(1000);
   test_bad_tables();
+  test_fixed_point();
   test_plans();
   test_a_gpu_that_is_not_there();
   test_values();

@@ -121,6 +121,17 @@ static pace_table random_table(void) {
   if (below(4) == 0) table.derivative = below(PACE_MAX_DERIVATIVE + 1);
   table.arithmetic = below(6) == 0;
   table.eps = below(2) ? 0.001 : 0;
+  if (below(8) == 0) {
+    table.arithmetic = PACE_ARITHMETIC_FIXED;
+    table.outside = table.reduction ? PACE_OUTSIDE_EXTEND : PACE_OUTSIDE_CLAMP;
+    table.eps = 0;
+    table.x_fraction = (int16_t)(below(8) ? below(16) : below(65536) - 32768);
+    table.y_fraction = (int16_t)(below(70) - 35);
+    table.guard_bits = (int16_t)below(8);
+    table.shift = (int16_t)below(18);
+    table.y_least = -below(33000);
+    table.y_most = below(33000);
+  }
   if (below(16) == 0) *fields[below(8)] = kWild[below(4)];
   return table;
 }

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
+import fixed_cases
 import oracle
 import pypace
 from backward import Role, check_norm, check_softmax, gate_gradients
@@ -76,6 +77,23 @@ def test_the_hardware_at_every_input(gpu, kernel, dtype, name, degree):
     expected = fitted(x)
     assert_same_bits(y, expected)
     assert (np.signbit(y) == np.signbit(expected))[oracle.wide(expected) == 0].all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [
+        ("staged role", "float32"),
+        ("staged role", "bfloat16"),
+        ("planned", "float32"),
+        ("planned", "float64"),
+    ],
+)
+def test_fixed_point_at_every_code(gpu, rng, kernel, dtype):
+    table = fixed_cases.random_table(rng, 9, 4)
+    x = oracle.round_to(fixed_cases.every_input(table), dtype)
+    with forced(gpu, kernel):
+        y = gpu.in_role(gpu.fitted(table, dtype), None, x)
+    assert_same_bits(y, oracle.round_to(fixed_cases.expected(table, x), dtype))
 
 
 @pytest.mark.parametrize("kernel", ["staged sums", "planned sums"])

@@ -47,7 +47,7 @@ def choose(tmp_path_factory):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_usual_calls(choose, gpu):
     has_room_for_answers = GPUS[gpu][1] >= 128
-    # The operation, dtype, pieces, degree, whether it is the hardware's, rows and width.
+    # The operation, dtype, pieces, degree, pace_arithmetic, rows and width.
     expected = {
         ("unplanned", "float32", 16, 3, 0, 1, 1000): "raw",
         ("unplanned", "float32", 16, 3, 0, 1, LARGE): "staged",
@@ -65,6 +65,10 @@ def test_the_usual_calls(choose, gpu):
         if has_room_for_answers
         else "answer window",
         ("evaluate", "float16", 16, 2, 1, 1, 1000): "staged role",
+        ("evaluate", "float32", 16, 2, 2, 1, LARGE): "staged role",
+        ("evaluate", "float64", 16, 2, 2, 1, LARGE): "planned",
+        ("sums", "float32", 16, 2, 2, 1, LARGE): "planned sums",
+        ("norm_backward", "float32", 16, 2, 2, 4096, 4096): "streamed",
         ("gate_backward", "bfloat16", 16, 3, 0, 1, LARGE): "staged gate",
         ("gate_backward", "float64", 16, 3, 0, 1, LARGE): "none",
         ("sums", "float32", 16, 3, 0, 1, LARGE): "staged sums",

@@ -23,7 +23,7 @@ def path(tmp_path):
 
 def test_a_file_holds_every_table_and_nothing_is_fitted_again(path, monkeypatch):
     expected = [pypace.fit("silu", pieces=pieces, degree=1)(data()) for pieces in (4, 6)]
-    monkeypatch.setattr("pypace.torch._models.settings._minimax", None)
+    monkeypatch.setattr("pypace.torch._models.settings.uncalibrated", None)
     recipe = Recipe.load(path)
     assert_equal([recipe.table("silu", module)(data()) for module in ("", "b[é\n")], expected)
     assert_equal([recipe.table(f, "c")(data()) for f in ("gelu", "tanh")], [OWN(data())] * 2)
@@ -61,6 +61,11 @@ def test_a_file_that_was_edited_and_saved_on_windows(path, encoding):
         ({"pieces": 2.5}, "pieces is 2.5"),
         ({"kinds": None}, "kinds is null"),
         ({"dtype": "int8"}, "int8"),
+        ({"arithmetic": {"x": 16}}, "expected x, y and coeff_bits"),
+        (
+            {"arithmetic": {"x": [16, 0.5], "y": 8, "coeff_bits": None}},
+            "in arithmetic, x's fraction",
+        ),
         ({"overrides": [{"pattern": "a", "settings": {"degree": "x"}}]}, r"\[0\].settings.degree"),
         ({"overrides": {}}, "expected a list"),
         ({"tables": {"gelu": {}}}, r"in tables\['gelu'\], it is not a table"),

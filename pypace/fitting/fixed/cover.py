@@ -23,6 +23,7 @@ _FAR = 1 << 40
 _BETWEEN = np.arange(1, 8) / 8
 _STEPS_BACK = np.array([0, 1 / 64, 1 / 16])
 """Earlier starts to try if the constant coefficient is coarse, as shares of a piece."""
+_LAST_STARTS = 16  # If those get nowhere, so many are tried from all of the previous piece.
 
 
 class _Piece(NamedTuple):
@@ -50,16 +51,20 @@ class Cover:
         openings, pieces, at = self._openings(lattice), list[_Piece](), 0
         while at < size:
             expected = np.interp(np.interp(at, guide, numbers) + 1, numbers, guide) - at
+            after = pieces[-1].start if pieces else -1
+            usable = openings[slice(*np.searchsorted(openings, [after, at], side="right"))]
+            if len(pieces) == most or not usable.size:
+                return None
             backs = _STEPS_BACK[: 1 if openings.size == size else None] * expected
-            found = np.searchsorted(openings, at - backs, side="right") - 1
-            starts = np.unique(openings[found[found >= 0]])
-            starts = starts[starts > (pieces[-1].start if pieces else -1)]
-            if len(pieces) == most or not starts.size:
+            near = np.searchsorted(usable, usable[-1] - backs)
+            for chosen in near, np.linspace(0, usable.size - 1, _LAST_STARTS).astype(np.intp):
+                piece = self._longest(lattice, np.unique(usable[chosen]), at, expected, precision)
+                if piece.stop > at:
+                    break
+            else:
                 return None
-            pieces.append(self._longest(lattice, starts, at, expected, precision))
-            if pieces[-1].stop <= at:
-                return None
-            at = pieces[-1].stop
+            pieces.append(piece)
+            at = piece.stop
             self._progress.advance(0)
         cuts = np.array([*(piece.start for piece in pieces), size])
         return Fit(cuts, np.column_stack([piece.coeffs for piece in pieces]), lattice)

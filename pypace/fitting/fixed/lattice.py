@@ -97,10 +97,18 @@ class Lattice:
     def degree(self) -> int:
         return len(self.zeros) - 1
 
-    def capped(self, bits: int, coeffs: Integers) -> Lattice:
-        """With so few low bits that coefficients as large as these fit in `bits`."""
-        zeros = (max(signed_width(row) - bits, 0) for row in coeffs)
-        return replace(self, zeros=tuple(zeros), bits=(min(bits, SUM_BITS),) * len(coeffs))
+    def capped(self, bits: int, coeffs: Integers) -> list[Lattice]:
+        """Those of `bits` that suit coefficients like these, or none if they all fit as they are.
+
+        The first just holds them. The others have twice or half the range for one of them.
+        """
+        zeros = np.array([signed_width(row) - bits for row in coeffs])
+        steps = np.eye(zeros.size, dtype=int)
+        choices = dict.fromkeys(
+            map(tuple, np.vstack([zeros, zeros + steps, zeros - steps]).clip(0).tolist())
+        )
+        widths = (bits,) * zeros.size
+        return [replace(self, zeros=each, bits=widths) for each in choices if zeros.max() > 0]
 
     def around(self, coeffs: Integers) -> Lattice:
         """With only the bits that these coefficients use."""
@@ -133,8 +141,10 @@ class Lattice:
         count, terms = ideal.coeffs.shape
         zeros, powers = np.array(self.zeros[::-1]), np.arange(terms)
         steps = (ideal.spans[:, None] / 2**self.shift) ** powers * np.exp2(zeros - self.guard_bits)
-        # The truncation in a middle sum takes half a last place away on average.
-        wanted = ideal.coeffs / steps + 0.5 * np.exp2(-zeros) * (powers > 0) * (powers < terms - 1)
+        wanted = ideal.coeffs / steps
+        # Truncating a product takes half a last place from a middle sum, on average.
+        has_product = np.logical_or.accumulate(np.abs(wanted[:, :1:-1]) > 0.5, axis=1)[:, ::-1]
+        wanted[:, 1:-1] += has_product * np.exp2(-zeros[1:-1]) * (1 - 2.0**-self.shift) / 2
         least, most = (ends[::-1] for ends in self.ranges)
         columns = ideal.factors * steps[:, None]
         misses = np.maximum(np.abs(wanted - wanted.clip(least, most)), 0.5)
@@ -155,4 +165,7 @@ class Lattice:
             words, distances = words[rows, kept // 3], totals[rows, kept]
             words[..., k] = trials.clip(low, high).reshape(count, -1)[rows, kept]
         words = np.take_along_axis(words, np.argsort(order, axis=1)[:, None], axis=2)
+        # The last is a constant, whose sums are never too wide.
+        middle = np.rint(ideal.coeffs @ 0.5**powers / steps[:, 0]).clip(least[0], most[0])
+        words = np.append(words, np.outer(middle, powers == 0)[:, None], axis=1)
         return np.asarray(words.astype(np.int64) << zeros).transpose(2, 0, 1)[::-1]

@@ -33,6 +33,7 @@ _DEGREE_FOR_TOL = 2
 _NO_LOSS = 1.01  # Dropping bits costs no accuracy while the error grows by less than this.
 _NEGLIGIBLE = 1 / 16  # in last places
 _MOST_LEVELLED_PIECES = 64  # With more, the real pieces' cuts are good enough.
+_FEW_CODES = 2048
 _COVERED_PIECES = 500  # Dropping bits may make covers of so many pieces in all, or 20 small ones.
 _PRECISION = 1e-3  # Of a piece's end, as a share of its length.
 _REACHES = (0.5, 0.5, 0.25, 0.1, 0.02)
@@ -92,10 +93,11 @@ class _Search:
         real = self._pieces(self._first_cuts(pieces, degree), degree)
         fit = self._rounded(real, real.finest_lattice())
         if capped := self._capped(fit):
-            fit = self._rounded(real, capped)
+            fit = min((self._rounded(real, lattice) for lattice in capped), key=self._error)
             for reach in _REACHES * (self._task.free_points and fit.pieces > 1):
                 cuts = moved_cuts(self._codes, self._goal, fit, reach, self._squares)
-                fit = min(fit, self._rounded(self._pieces(cuts, degree), capped), key=self._error)
+                moved = self._rounded(self._pieces(cuts, degree), fit.lattice)
+                fit = min(fit, moved, key=self._error)
         if self._squares:
             real, allowed = self._pieces(fit.cuts, degree), self._error(fit) * math.sqrt(_NO_LOSS)
 
@@ -104,12 +106,17 @@ class _Search:
                 return found if self._error(found) <= allowed else None
 
             return narrowed(fit, attempt)
-        if self._task.free_points and pieces <= _MOST_LEVELLED_PIECES:
+        is_small = pieces <= _MOST_LEVELLED_PIECES or self._codes.size <= _FEW_CODES
+        if is_levelled := self._task.free_points and is_small:
             fit = self._levelled(fit, pieces)
         level, negligible = self._error(fit), _NEGLIGIBLE * self._place
         if level > self._floor:
             level += min(max(level * (_NO_LOSS - 1), negligible / 2), 2 * negligible, level / 16)
-        return self._narrowed_within(fit, self._codes.corridor(self._goal, level), None)
+        corridor = self._codes.corridor(self._goal, level)
+        # A table that is as good as can be has room to move its cuts.
+        has_room = is_levelled and level == self._floor
+        cover = Cover(self._codes, corridor, self._progress) if has_room else None
+        return self._narrowed_within(fit, corridor, cover)
 
     def fewest_pieces(self, tol: float, most: int | None, degree: int | None) -> Fit:
         codes = self._codes
@@ -142,10 +149,16 @@ class _Search:
         self, corridor: Corridor, cover: Cover | None, degree: int, most: int, free: Fit | None
     ) -> Fit | None:
         """The fewest pieces that stay in a corridor. With a `free` fit, they keep to the cap."""
-        if cover is not None:
-            guide = self._halved(corridor, degree) if free is None else free
-            lattice = guide.finest_lattice() if isinstance(guide, Pieces) else self._capped(guide)
-            return cover(lattice, guide.cuts, most, _PRECISION / 10) if lattice else None
+        if cover is not None and free is None:
+            guide = self._halved(corridor, degree)
+            return cover(guide.finest_lattice(), guide.cuts, most, _PRECISION / 10)
+        if cover is not None and free is not None:
+            best = None
+            for lattice in self._capped(free):
+                best = (
+                    cover(lattice, free.cuts, best.pieces - 1 if best else most, _PRECISION) or best
+                )
+            return best
         counts = [most]
         if isinstance(self._task.partition, str):
             counts = [1 << power for power in range(min(most, 2 * self._codes.size).bit_length())]
@@ -154,7 +167,7 @@ class _Search:
             real = self._pieces(self._first_cuts(count, degree), degree, corridor)
             fit = real.best(real.finest_lattice(), corridor)
             if fit and free and (capped := self._capped(fit)):
-                fit = real.best(capped, corridor)
+                fit = next(filter(None, (real.best(each, corridor) for each in capped)), None)
             if fit:
                 return fit
         return None
@@ -240,12 +253,9 @@ class _Search:
         assert fit is not None
         return fit
 
-    def _capped(self, fit: Fit) -> Lattice | None:
-        """The lattice that keeps to `coeff_bits`, or None if the fit's own does."""
-        if self._cap is None:
-            return None
-        capped = fit.lattice.capped(self._cap, fit.coeffs)
-        return capped if any(capped.zeros) else None
+    def _capped(self, fit: Fit) -> list[Lattice]:
+        """The lattices to try for `coeff_bits`, or none if the fit keeps to it."""
+        return [] if self._cap is None else fit.lattice.capped(self._cap, fit.coeffs)
 
     def _error(self, fit: Fit) -> float:
         return float(self._task.metric.total(fit.misses(self._codes, self._goal)))

@@ -13,7 +13,7 @@ from pypace.fitting._named import NAMED, softmax_weight
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_STRETCH = 1.5  # Other batches may reach this many times as far as those of the calibration.
+_STRETCH = 1.25  # Other batches may reach this many times as far as those of the calibration.
 
 
 def softmax_options(fixed: Fixed) -> dict[str, Any]:
