@@ -62,6 +62,7 @@ def fused(bench: Bench) -> None:
         "8x2 bfloat16": (on_tables(dtype="bfloat16"), 1.4, 1.6),
         "bfloat16 unit": (on_tables(arithmetic="pace", dtype="bfloat16"), 2.0, 1.6),
         "float16 unit": (on_tables(16, arithmetic="pace", dtype="float16"), 2.0, 1.6),
+        "fixed point": (on_tables(arithmetic=pypace.hardware.Fixed(y=16)), 2.0, 1.6),
     }
     memory = []
     choices = bench.dtypes("bfloat16"), (False, True), (64, 128), SIZES, (False, True)

@@ -28,6 +28,17 @@ def batches_of(text: str, count: int, tokenizer: Any, device: torch.device) -> l
     return list(torch.tensor(tokens, device=device).view(-1, 1, LENGTH))
 
 
+def model_and_batches(name: str, measured_tokens: int) -> tuple[Any, Any, Any]:
+    """The model, the batches to calibrate it on, and those to measure it on."""
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = model.float().eval().to("cuda" if torch.cuda.is_available() else "cpu")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    reference = " ".join(topics[key] for key in ("objects", "execmodel", "exceptions"))
+    calibration = batches_of(reference, 2048, tokenizer, model.device)
+    licence = Path(os.__file__).with_name("LICENSE.txt").read_text(encoding="utf-8")
+    return model, calibration, batches_of(licence, measured_tokens, tokenizer, model.device)
+
+
 def time_in_passes(model: Any, batches: list[torch.Tensor]) -> str:
     """The time of `calibrate`, beside that of a forward and backward pass over its batches."""
     start = time.process_time()
@@ -49,13 +60,7 @@ def main() -> None:
     parser.add_argument("--time", action="store_true", help="also time calibrate, in CPU seconds")
     options = parser.parse_args()
 
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-    model = model.float().eval().to("cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    reference = " ".join(topics[key] for key in ("objects", "execmodel", "exceptions"))
-    calibration = batches_of(reference, 2048, tokenizer, model.device)
-    licence = Path(os.__file__).with_name("LICENSE.txt").read_text(encoding="utf-8")
-    batches = batches_of(licence, 1024, tokenizer, model.device)
+    model, calibration, batches = model_and_batches(options.model, measured_tokens=1024)
 
     print("| Format | Pieces | Degree | Minimax KL | Calibrated KL | Times lower |")
     print("|---|---:|---:|---:|---:|---:|")

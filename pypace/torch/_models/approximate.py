@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pypace._spec.fixed import Fixed
 from pypace._table import Table
 from pypace.torch._models.entries import Block
 from pypace.torch._models.recipe import Recipe, is_converted, modules_of
@@ -70,7 +71,7 @@ def approximate(
     *,
     kinds: str | Iterable[str] = "all",
     tables: Mapping[str, Table] | None = None,
-    arithmetic: str = "wide",
+    arithmetic: str | Fixed = "wide",
     dtype: Any = None,
     recipe: Recipe | None = None,
 ) -> Iterator[Report]:
