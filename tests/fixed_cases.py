@@ -32,7 +32,7 @@ def random_table(rng, pieces, degree, x=(16, 11), y=(16, 11), ends=None, slices=
     reduction = options.get("reduction")
     modes = Modes("extend" if reduction else "clamp", reduction, FIXED, fixed=path)
     numbers = Circuit(path, starts, last, coeffs).numbers()
-    return pypace.Table.from_definition(Definition(*numbers, "float32", modes))
+    return pypace.Table.from_definition(Definition(*numbers, modes))
 
 
 def datapath(table, codes):

@@ -153,8 +153,9 @@ enum {
    * piece is the count of interior ones <= X, and T is X less the piece's origin. With C[k] the
    * coefficient of power k times 2^(y_fraction + guard_bits + k (shift - x_fraction)), rounded to
    * an integer, Horner's rule is S = (S T >> shift) + C[k]. Every C and S must be below 2^22 in
-   * magnitude. The last S is rounded to y's grid, ties up, and saturates at y_least and y_most.
-   * NaN gives NaN. It needs PACE_OUTSIDE_CLAMP, or a reduction other than PACE_REDUCE_EXP. */
+   * magnitude, or 2^31 with float64 coefficients. The last S is rounded to y's grid, ties up, and
+   * saturates at y_least and y_most. NaN gives NaN. It needs PACE_OUTSIDE_CLAMP, or a reduction
+   * other than PACE_REDUCE_EXP. */
   PACE_ARITHMETIC_FIXED = 2
 };
 

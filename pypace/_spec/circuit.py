@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pypace._spec.dtypes import arithmetic_dtype
 from pypace._spec.fixed import SUM_BITS, Datapath
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class Circuit:
     coeffs: Integers
 
     @classmethod
-    def of(cls, path: Datapath, coeffs: Any, points: Any, origins: Any) -> Circuit:
+    def of(cls, path: Datapath, coeffs: Any, points: Any, origins: Any, dtype: str) -> Circuit:
         """Of a table's numbers. Raises ValueError unless the hardware can hold them."""
         codes, starts = points.astype(float) / path.x.place, points[:-1]
         if not (path.x.holds(*points[[0, -1]].tolist()) and (codes == np.rint(codes)).all()):
@@ -80,16 +81,23 @@ class Circuit:
         scaled = (coeffs / sum_places(path, coeffs.shape[1] - 1)).T
         if not (scaled == np.rint(scaled)).all():
             raise ValueError("a fixed-point table's coefficients must be whole in their last place")
-        whole = scaled.clip(-(1 << SUM_BITS), 1 << SUM_BITS).astype(np.int64)
+        bits = SUM_BITS[arithmetic_dtype(dtype)]
+        whole = scaled.clip(-(1 << bits), 1 << bits).astype(np.int64)
         circuit = cls(path, codes[:-1].astype(np.int64), int(codes[-1]), whole)
-        if not circuit.is_in_range():
-            raise ValueError(f"a fixed-point table's sums must fit in {SUM_BITS} bits")
+        if circuit.sum_bits > bits:
+            raise ValueError(f"the sums of a {dtype} fixed-point table must fit in {bits} bits")
         return circuit
 
-    def numbers(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """The coefficients, points and origins that `of` takes."""
+    def numbers(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], str]:
+        """The coefficients, points, origins and narrowest dtype that `of` takes."""
+        dtype = "float32" if self.sum_bits <= SUM_BITS["float32"] else "float64"
         points = (np.append(self.starts, self.last) * self.path.x.place).astype(np.float32)
-        return self.coeffs.T * sum_places(self.path, len(self.coeffs) - 1), points, points[:-1]
+        return (
+            self.coeffs.T * sum_places(self.path, len(self.coeffs) - 1),
+            points,
+            points[:-1],
+            dtype,
+        )
 
     @functools.cached_property
     def _counts(self) -> Integers:
@@ -101,8 +109,10 @@ class Circuit:
         offsets = np.arange(self.starts[0], self.last + 1) - self.starts.repeat(self._counts)
         return list(sums(self.coeffs.repeat(self._counts, axis=1), offsets, self.path.shift))
 
-    def is_in_range(self) -> bool:
-        return all(np.abs(each).max() < 1 << SUM_BITS - 1 for each in (self.coeffs, *self.sums))
+    @property
+    def sum_bits(self) -> int:
+        """The width that holds every coefficient and sum, with either sign."""
+        return max(signed_width(np.abs(each)) for each in (self.coeffs, *self.sums))
 
     @property
     def offset_bits(self) -> int:

@@ -102,7 +102,7 @@ class Definition:
     def circuit(self) -> Circuit | None:
         """The integers of a fixed-point table, or None for any other."""
         path = self.modes.fixed
-        return path and Circuit.of(path, self.coeffs, self.points, self.origins)
+        return path and Circuit.of(path, self.coeffs, self.points, self.origins, self.dtype)
 
     def new_struct(self) -> tuple[Any, object]:
         """A `pace_table*` over host memory, and what must outlive it."""

@@ -10,8 +10,8 @@ from pypace._spec.arguments import checked_count
 
 MAX_BITS = 16
 MAX_FRACTION = 32
-SUM_BITS = 23
-"""The widest coefficient or sum, sign included. libpace holds them in float32."""
+SUM_BITS = {"float32": 23, "float64": 32}
+"""The widest coefficient or sum, sign included, by the dtype in which libpace holds them."""
 
 
 class Word(NamedTuple):
@@ -115,7 +115,7 @@ class Datapath(NamedTuple):
     def checked(self) -> Datapath:
         """Raises ValueError unless every field is in its range."""
         Fixed(self.x, self.y)
-        checked_count(self.guard_bits, "guard_bits", 0, SUM_BITS - 2)
+        checked_count(self.guard_bits, "guard_bits", 0, SUM_BITS["float32"] - 2)
         checked_count(self.shift, "shift", 0, MAX_BITS)
         if not self.y.least <= self.y_least <= self.y_most <= self.y.most:
             raise ValueError(

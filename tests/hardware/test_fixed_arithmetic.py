@@ -17,6 +17,7 @@ SHAPES = {
     "lines": (64, 1, {"guard": 0}),
     "cubics": (8, 3, {"bounds": (0, 2048)}),
     "two words": (3, 6, {"guard": 4}),
+    "wide sums": (5, 3, {"guard": 13}),
     "a domain": (7, 2, {"ends": (-3000, 77)}),
     "many": (3000, 2, {}),
     "whole numbers": (4, 2, {"x": (9, -3), "y": (7, -2)}),

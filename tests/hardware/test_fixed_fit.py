@@ -36,7 +36,7 @@ def test_one_last_place_at_every_code(name, pieces):
     assert table.partition_points[[0, -1]].tolist() == [-16, 0 if name == "exp" else 16 - PLACE]
     assert errors(table, name).max() == pytest.approx(table.max_error, rel=1e-9)
     assert table.max_error <= PLACE
-    assert (table.degree, table.arithmetic) == (2, "fixed")
+    assert (table.degree, table.arithmetic, table.dtype) == (2, "fixed", "float32")
     assert table.pieces <= pieces
 
 
@@ -73,6 +73,14 @@ def test_lines_of_8_bits_have_half_of_gqa_luts_squared_error(name, domain, publi
             scaled = (np.ldexp(column, bits) for bits in range(20))
             words = next(each for each in scaled if (each % 1 == 0).all())
             assert -128 <= words.min() <= words.max() <= 127
+
+
+def test_a_steep_function_gets_wider_sums():
+    options = {"domain": (2.0**-10, 15), "pieces": 8, "degree": 2}
+    table = pypace.fit(np.log, arithmetic=Fixed(), **options)
+    assert table.max_error <= pypace.fit(np.log, **options).max_error + PLACE
+    assert table.dtype == "float64"
+    assert errors(table, np.log).max() == pytest.approx(table.max_error, rel=1e-9)
 
 
 def test_one_line_is_the_best_of_all_that_its_words_allow():

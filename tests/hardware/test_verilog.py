@@ -33,6 +33,7 @@ TABLES = {
     "one piece": _random(1, 3, ends=(-100, 30)),
     "constants": _random(5, 0, guard=0),
     "degree 7": _random(3, 7, bounds=(-5, 100)),
+    "wide sums": _random(3, 2, guard=21),
     "no guard bits": _random(6, 2, guard=0),
     "zero words": _random(6, 4, zeros=[-1, 2, -1, 7, -1]),
     "coarse words": _random(2, 2, zeros=[9, 9, 9], ends=(3, 20)),

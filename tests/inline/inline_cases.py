@@ -71,6 +71,7 @@ CASES = {
     "fixed": lambda rng: fixed_cases.random_table(
         rng, 5, 3, ends=(-9000, 7000), bounds=(-9, 30000)
     ),
+    "float64 fixed": lambda rng: fixed_cases.random_table(rng, 3, 2, guard=13),
     "fixed constant": lambda rng: fixed_cases.random_table(rng, 1, 0, ends=(0, 99), guard=0),
     "fixed rsqrt": lambda _: fixed_cases.fitted("rsqrt"),
 }

@@ -5,9 +5,11 @@
    finds the integer polynomials that lie nearest to a real one.
 3. pieces.py runs those on every code and keeps the best, and moves the cuts to where narrow
    coefficients do well. For a bound on the error, cover.py makes each piece as long as it can be.
-4. search.py repeats this, to find the least error or the fewest pieces and then the fewest bits.
+4. by_size.py and by_tolerance.py repeat this for the least error or the fewest pieces, from the
+   steps that search.py has for both. narrowing.py then drops the bits that are not needed.
+5. entry.py, where a fit begins, makes the table and measures it through libpace.
 """
 
-from pypace.fitting.fixed.search import fit_fixed
+from pypace.fitting.fixed.entry import fit_fixed
 
 __all__ = ["fit_fixed"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pypace._spec.circuit import signed_width, sums, trailing_zeros
-from pypace._spec.fixed import MAX_BITS, SUM_BITS
+from pypace._spec.fixed import MAX_BITS
 from pypace.fitting._remez import minimax, triangular_factor
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.fixed.codes import Codes, Goal
@@ -16,7 +16,6 @@ from pypace.fitting.fixed.codes import Codes, Goal
 if TYPE_CHECKING:
     from pypace._spec.circuit import Integers
 
-_LARGEST_SUM = (1 << SUM_BITS - 1) - 1
 _MOST_GUARD_BITS = 6
 _HEADROOM = 1.3  # The search may want sums this many times the first real polynomials'.
 _KEPT = 12  # The candidates for each real polynomial.
@@ -68,30 +67,31 @@ class Lattice:
     The tuples, like the first axis of any coefficients here, run from the highest power down.
     """
 
+    largest_sum: int
     guard_bits: int
     shift: int
     zeros: tuple[int, ...]
     bits: tuple[int, ...]
 
     @classmethod
-    def finest(cls, coeffs: Floats, spans: Floats) -> Lattice:
-        """The one that does least harm to these `Ideals`, with sums that are not too wide."""
+    def finest(cls, coeffs: Floats, spans: Floats, sum_bits: int) -> Lattice:
+        """The one that does least harm to these `Ideals`, with sums of at most this width."""
         terms, unit = coeffs.shape[1], np.linspace(0, 1, 17)
         partial, peaks = np.zeros((len(coeffs), 1)), np.abs(coeffs)
         for power in reversed(range(terms)):
             partial = partial * unit + coeffs[:, power, None]
             peaks[:, power] = np.maximum(peaks[:, power], np.abs(partial).max(axis=1))
-        options = [(np.inf, 0, 0)]
+        options, largest = [(np.inf, 0, 0)], (1 << sum_bits - 1) - 1
         for shift in range(min(int(spans.max()).bit_length() + 1, MAX_BITS) + 1):
             reach = (spans[:, None] / 2**shift) ** np.arange(terms)
-            room = _LARGEST_SUM / max(_HEADROOM * (peaks / reach).max(), 1)
+            room = largest / max(_HEADROOM * (peaks / reach).max(), 1)
             if room >= 1:
                 guard_bits = min(int(np.log2(room)), _MOST_GUARD_BITS)
                 # A term is off by a last place, or else it can be left out.
                 harm = np.minimum(reach / 2**guard_bits, np.abs(coeffs)).sum(axis=1).max()
                 options.append((harm, shift, guard_bits))
         _, shift, guard_bits = min(options)
-        return cls(guard_bits, shift, (0,) * terms, (SUM_BITS,) * terms)
+        return cls(largest, guard_bits, shift, (0,) * terms, (sum_bits,) * terms)
 
     @property
     def degree(self) -> int:
@@ -120,7 +120,7 @@ class Lattice:
     def ranges(self) -> tuple[Floats, Floats]:
         """The least and the greatest stored word of each coefficient."""
         half = np.floor(np.exp2(np.array(self.bits) - 1.0))
-        most = _LARGEST_SUM >> np.array(self.zeros)
+        most = self.largest_sum >> np.array(self.zeros)
         return -np.minimum(half, most), np.minimum(half - 1, most).clip(0)
 
     def results(self, codes: Codes, coeffs: Integers, offsets: Integers) -> Integers:
@@ -129,7 +129,7 @@ class Lattice:
         for total in sums(coeffs, offsets, self.shift):
             largest = np.maximum(largest, np.abs(total))
         y = (total + (1 << self.guard_bits >> 1) >> self.guard_bits).clip(codes.least, codes.most)
-        y = np.where(largest > _LARGEST_SUM, _OVERFLOWED, y)
+        y = np.where(largest > self.largest_sum, _OVERFLOWED, y)
         return np.broadcast_to(y, np.broadcast_shapes(y.shape, offsets.shape))
 
     def candidates(self, ideal: Ideals) -> Integers:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pypace._spec.fixed import SUM_BITS
+from pypace.fitting._metrics import ABSOLUTE, LEAST_SQUARES
 from pypace.fitting._types import Floats, Indices
 from pypace.fitting.fixed.codes import Codes, Corridor, Goal
 from pypace.fitting.fixed.lattice import Ideals, Lattice, ideals
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from pypace._spec.circuit import Integers
 
 _TRIED_PIECES = 6000  # In each round of moving the cuts.
+_WORTH_WIDENING = 0.3  # in last places
 _NODES = 64  # A longer piece is judged on a sample of its codes while the cuts move.
 
 
@@ -50,8 +53,22 @@ class Pieces:
         fields = zip(*(ideal for _, _, ideal in self._batches), strict=True)
         self.ideal = Ideals(*(np.concatenate(field)[order] for field in fields))
 
-    def finest_lattice(self) -> Lattice:
-        return Lattice.finest(self.ideal.coeffs, self.ideal.spans)
+    def rounded(self, lattice: Lattice) -> Fit:
+        """The best on a lattice."""
+        fit = self.best(lattice)
+        assert fit is not None
+        return fit
+
+    def finest(self) -> Fit:
+        """The best on any lattice. Its sums are wider than float32's only where that pays."""
+        narrow, wide = (
+            self.rounded(Lattice.finest(self.ideal.coeffs, self.ideal.spans, bits))
+            for bits in SUM_BITS.values()
+        )
+        metric, factors = LEAST_SQUARES if self._squares else ABSOLUTE, self._goal.factors
+        before, after = (metric.total(f.misses(self._codes, self._goal)) for f in (narrow, wide))
+        place = metric.total(factors) if self._squares else np.median(factors)
+        return wide if before - after > _WORTH_WIDENING * place else narrow
 
     def best(
         self, lattice: Lattice, corridor: Corridor | None = None, known: Integers | None = None
