@@ -25,6 +25,24 @@ def _costs(samples: Samples, starts: Indices, degree: int, longest: int) -> Floa
     return np.asarray(sum(run_costs(each, x[starts[:-1]], longest) for each in factors))
 
 
+def least_residual(samples: Samples, pieces: int, degree: int, squares: bool) -> float:
+    """A lower bound on the root mean square, or else the largest, of any table's residuals.
+
+    The samples of one column are cut into short blocks. All but `pieces` - 1 of them lie within one piece, and
+    there no polynomial beats the block's own least-squares fit.
+    """
+    length = 2 * (degree + 1)
+    starts = np.arange(0, samples.size + 1, length)
+    if degree > _MAX_DEGREE or starts.size <= pieces:
+        return 0.0
+    part = samples[: starts[-1]]
+    offsets = part.x.reshape(-1, length) - part.x[::length, None]
+    unit = offsets / np.where(offsets[:, -1:] > 0, offsets[:, -1:], 1)
+    factors = cell_factors(unit.ravel(), part.y[0], part.weights, starts, degree)
+    sums = np.sort(factors[:, -1, -1] ** 2)[: starts.size - pieces]
+    return float(np.sqrt(sums.sum() / samples.size if squares else sums[-1] / length))
+
+
 def even_cells(samples: Samples, cells: int, degree: int) -> Indices:
     """The starts of about `cells` cells with similar errors, from halving the worst ones."""
     starts = np.unique(np.linspace(0, samples.size, cells // 4 + 2).astype(np.intp))

@@ -25,12 +25,14 @@ from pypace.fitting._storing import stacked, wide_definitions
 from pypace.fitting._task import checked_shape
 from pypace.fitting._types import Floats
 from pypace.fitting.samples._checks import checked_partition, checked_samples, require_enough
+from pypace.fitting.samples._cuts import least_residual
 from pypace.fitting.samples._samples import Samples
 from pypace.fitting.samples._search import Search, values_at
 
 _DEFAULT_PIECES = 16
 _DEFAULT_DEGREE = 3
 _MAX_DEGREE = 20
+_ROUNDING = 1e-11  # A residual below this share of the values may be the solver's own.
 _MAX_PIECES_FOR_TOL = 4096  # The caller may allow more.
 _SEARCHED_COLUMNS = 16
 _PLOTTED = 2048
@@ -219,6 +221,7 @@ class _Fitter:
     def fewest_pieces(self, most: int, tol: float) -> _Fitted:
         """The smallest table that meets `tol`, or else the largest allowed."""
         most = min(most, self.search.most_pieces)
+        self._refuse_noise(most, tol)
         failed, met, before = 0, 1, np.inf
         while (best := self.fit(met, met == most)).error > tol:
             # No number of monotone pieces follows samples that turn, and many are slow to fit.
@@ -241,6 +244,18 @@ class _Fitter:
                 break
             best = trial
         return best
+
+    def _refuse_noise(self, most: int, tol: float) -> None:
+        """Spares a long search for a tolerance that is far below the samples' scatter."""
+        given, metric, degree = self.given, self.search.metric, self.search.degree
+        for y in given.y / (unit := _unit(given.y)):
+            column = Samples(given.x, y[None], metric.factors(y) ** 2)
+            least = least_residual(column, most, degree, metric.squares)
+            if least > max(1.01 * tol / (scale := 1 if metric.relative else unit), _ROUNDING):
+                raise ValueError(
+                    f"cannot meet tol={tol:g}: the residual is {least * scale:.3g} or more "
+                    f"with {most} pieces of degree {degree}"
+                )
 
     def _points(self, pieces: int, thorough: bool) -> Floats:
         search, ends = self.search, self.given.x[[0, -1]]

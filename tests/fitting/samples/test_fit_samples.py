@@ -244,3 +244,16 @@ def test_no_more_pieces_than_fitpack_where_samples_are_sparse_at_a_singularity()
     x = np.sort(np.random.default_rng(3000).uniform(1e-3, 10, 3000))
     theirs = interpolate.UnivariateSpline(x, np.log(x), s=1e-8 * x.size)
     assert fit_samples(x, np.log(x), tol=1e-4, smooth=2).pieces < theirs.get_knots().size
+
+
+@pytest.mark.parametrize("error", ["l2", "abs", "rel"])
+def test_a_tolerance_far_below_the_scatter_is_refused_with_a_true_bound(error, rng):
+    x = np.sort(rng.uniform(0, 5, 600))
+    y = 1000 * (2 + np.tanh(x - 2) + 0.01 * rng.normal(size=x.size))
+    options = {"pieces": 20, "degree": 2, "error": error, "continuous": False}
+    with pytest.raises(ValueError, match="or more with 20 pieces") as caught:
+        pypace.fit_samples(x, y, tol=1e-4, **options)
+    bound = float(str(caught.value).partition("residual is ")[2].split()[0])
+    table = pypace.fit_samples(x, y, **options)
+    reached = np.sqrt(np.mean((table(x) - y) ** 2)) if error == "l2" else table.max_error
+    assert reached / 6 < bound < reached
