@@ -28,8 +28,8 @@ def _costs(samples: Samples, starts: Indices, degree: int, longest: int) -> Floa
 def least_residual(samples: Samples, pieces: int, degree: int, squares: bool) -> float:
     """A lower bound on the root mean square, or else the largest, of any table's residuals.
 
-    The samples of one column are cut into short blocks. All but `pieces` - 1 of them lie within one piece, and
-    there no polynomial beats the block's own least-squares fit.
+    The samples, of one column, are cut into short blocks. All but `pieces` - 1 of them lie within
+    one piece, and there no polynomial beats the block's own least-squares fit.
     """
     length = 2 * (degree + 1)
     starts = np.arange(0, samples.size + 1, length)
