@@ -79,7 +79,7 @@ def test_the_exp_inside_attention_gets_the_weights_of_a_plain_softmax():
 
 
 def test_minimax_is_kept_where_it_does_better(monkeypatch):
-    monkeypatch.setattr("pypace.torch._models.calibrate._fit", lambda *_: pypace.fit("tanh"))
+    monkeypatch.setattr("pypace.torch._models.calibrate._weighted", lambda *_: pypace.fit("tanh"))
     assert calibrate(network(), kinds="activation").table("gelu") is Recipe(4, 1).table("gelu")
 
 
