@@ -43,7 +43,7 @@ def datapath(table, codes):
     piece = np.searchsorted(points[1:-1], codes, side="right")
     total = 0
     for power, column in zip(range(table.degree, -1, -1), table.local_coeffs.T, strict=True):
-        whole = np.ldexp(np.float64(column), y_fraction + guard + power * (shift - x_fraction))
+        whole = np.ldexp(column.astype(float), y_fraction + guard + power * (shift - x_fraction))
         total = (total * (codes - points[piece]) >> shift) + whole.astype(np.int64)[piece]
     return np.clip((2 * total + 2**guard) >> (guard + 1), least, most)
 
