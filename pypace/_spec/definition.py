@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pypace._binding import check, ffi, lib
-from pypace._spec.circuit import Circuit
 from pypace._spec.description import Description, from_text
 from pypace._spec.dtypes import (
     CODES,
@@ -24,6 +23,8 @@ from pypace._spec.shapes import pieces_and_degree
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from pypace._spec.circuit import Circuit
 
 
 def is_exact_in(values: NDArray[Any], dtype: str) -> bool:
@@ -101,8 +102,11 @@ class Definition:
 
     def circuit(self) -> Circuit | None:
         """The integers of a fixed-point table, or None for any other."""
-        path = self.modes.fixed
-        return path and Circuit.of(path, self.coeffs, self.points, self.origins, self.dtype)
+        if (path := self.modes.fixed) is None:
+            return None
+        from pypace._spec.circuit import Circuit  # Other tables need not wait for it to load.
+
+        return Circuit.of(path, self.coeffs, self.points, self.origins, self.dtype)
 
     def new_struct(self) -> tuple[Any, object]:
         """A `pace_table*` over host memory, and what must outlive it."""
