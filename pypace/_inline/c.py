@@ -14,6 +14,7 @@ from pypace._inline.nodes import INTEGERS, Node, argument, walk
 from pypace._inline.numbers import Numbers, numbers_of, require_printable
 from pypace._spec.definition import Definition
 from pypace._spec.dtypes import arithmetic_dtype
+from pypace._spec.identifiers import identifier_near, is_free_identifier
 from pypace._spec.subnormals import keeping_subnormals
 
 _TEXT = """\
@@ -93,8 +94,7 @@ _TAKEN = re.compile(
 
 def function_name(text: str) -> str:
     """A name that a C function can have, as near the text as may be."""
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
-    return name if name[:1].isalpha() and not _TAKEN.fullmatch(name) else f"my_{name}".strip("_")
+    return identifier_near(text, _TAKEN)
 
 
 @keeping_subnormals()
@@ -102,9 +102,7 @@ def source(definition: Definition, name: str, language: str = "c") -> str:
     """The text of a header that defines the function `name`."""
     if language != "c":
         raise ValueError(f"language is {language!r}; expected 'c'")
-    if not isinstance(name, str):
-        raise TypeError(f"name is a {type(name).__name__}; expected a str")
-    if not (name.isascii() and name.isidentifier()) or _TAKEN.fullmatch(name):
+    if not is_free_identifier(name, _TAKEN):
         raise ValueError(
             f"name is {name!r}; expected an identifier that C, C++ and CUDA do not use "
             f"themselves, such as {function_name(name)!r}"

@@ -42,6 +42,11 @@ def sums(
         yield total
 
 
+def rounded_sum(total: Integers, guard_bits: int) -> Integers:
+    """The last sum in y's last places, with ties going up. It has yet to saturate."""
+    return (total + (1 << guard_bits >> 1)) >> guard_bits
+
+
 def signed_width(values: Any) -> int:
     """The bits that hold these integers in two's complement, or 0 if all are zero."""
     largest = max(int(np.max(values)), ~int(np.min(values)))
@@ -52,6 +57,11 @@ def trailing_zeros(values: Integers) -> int:
     """The low bits that are zero in all of these integers, and so need not be stored."""
     union = int(np.bitwise_or.reduce(values))
     return max((union & -union).bit_length() - 1, 0)
+
+
+def significant_width(values: Integers) -> int:
+    """The bits that hold these integers without those low bits."""
+    return signed_width(values >> trailing_zeros(values))
 
 
 def sum_places(path: Datapath, degree: int) -> NDArray[np.float64]:
@@ -140,8 +150,8 @@ class Circuit:
     def cost(self) -> Cost:
         pieces = self.starts.size
         comparators = pieces - 1 if self.slice_bits is None else 0
-        widths = tuple(map(signed_width, self.stored))
-        factors = (signed_width(total >> trailing_zeros(total)) for total in self.sums[:-1])
+        widths = tuple(map(significant_width, self.coeffs))
+        factors = map(significant_width, self.sums[:-1])
         multipliers = [(bits, self.offset_bits) for bits in factors if bits and self.offset_bits]
         stored_bits = pieces * sum(widths) + comparators * self.path.x_bits
         return Cost(stored_bits, comparators, tuple(multipliers), widths)

@@ -8,6 +8,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from pypace._spec.dtypes import SIZES, to_bits
+from pypace._spec.identifiers import identifier_near
 from pypace._spec.subnormals import keeping_subnormals
 from pypace._table import Table
 from pypace.hardware import to_words
@@ -15,6 +16,7 @@ from pypace.hardware import to_words
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_TAKEN = re.compile(r"pace(_.*)?")  # The prefixes that could clash with pace.h.
 _CALL = "pace_evaluate_contiguous(&table, {}, count, x, y, NULL);"
 _CALL_WITH_COLUMNS = "pace_evaluate(&table, &x, NULL, &y, NULL);  // y has a last axis of columns"
 _HEADER = """\
@@ -62,8 +64,7 @@ enum {{
 
 def c_identifier(text: str) -> str:
     """A prefix for C names that is safe whatever the text."""
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
-    return name if re.match(r"(?!pace(_|$))[A-Za-z]", name) else f"my_{name}".strip("_")
+    return identifier_near(text, _TAKEN)
 
 
 @keeping_subnormals()

@@ -7,8 +7,16 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pypace._spec.circuit import Circuit, signed_width, trailing_zeros
+from pypace._spec.circuit import (
+    Circuit,
+    rounded_sum,
+    signed_width,
+    significant_width,
+    trailing_zeros,
+)
+from pypace._spec.identifiers import identifier_near, is_free_identifier
 from pypace._table import Table
+from pypace.hardware._words import require_table
 
 _MODULE = """\
 // Written by pypace: {summary}.
@@ -73,18 +81,13 @@ _LONGEST_NAME = 100
 
 def module_name(text: str) -> str:
     """A name that a module can have, as near the text as may be."""
-    name = re.sub(r"[^A-Za-z0-9]+", "_", text)[: _LONGEST_NAME - 3].strip("_")
-    return name if name[:1].isalpha() and not _TAKEN.fullmatch(name) else f"my_{name}".strip("_")
+    return identifier_near(text, _TAKEN, _LONGEST_NAME - len("my_"))
 
 
 def checked_circuit(table: Table, name: str) -> Circuit:
     """The circuit of a table that can become a module of this name."""
-    if not isinstance(table, Table):
-        raise TypeError(f"table must be a pypace.Table, not {type(table).__name__}")
-    if not isinstance(name, str):
-        raise TypeError(f"name is a {type(name).__name__}; expected a str")
-    is_plain = name.isascii() and name.isidentifier() and len(name) <= _LONGEST_NAME
-    if not is_plain or _TAKEN.fullmatch(name):
+    require_table(table)
+    if not is_free_identifier(name, _TAKEN) or len(name) > _LONGEST_NAME:
         raise ValueError(
             f"name is {name!r:.60}; expected an identifier that Verilog and the module do not use "
             f"themselves, such as {module_name(name)!r}"
@@ -181,8 +184,8 @@ class _Writer:
             if not (total and offset):  # The leading coefficient needs no stage of its own.
                 total = terms[0] if terms else None
                 continue
-            low = trailing_zeros(circuit.sums[step - 1])
-            width = signed_width(circuit.sums[step - 1] >> low)
+            previous = circuit.sums[step - 1]
+            low, width = trailing_zeros(previous), significant_width(previous)
             factors = f"$signed({total.bits(low, width)}) * $signed({{1'b0, {offset.name}}})"
             product = self._wire(f"product_{power}", width + offset.width + 1, factors)
             terms.append(product._replace(low=low - circuit.path.shift))
@@ -243,8 +246,8 @@ class _Writer:
         yield from self._search(code, middle, stop, width, indent + "  ")
 
     def _output(self, total: _Signal | None) -> str:
-        path, values = self._circuit.path, self._circuit.sums[-1]
-        results = values + (1 << path.guard_bits >> 1) >> path.guard_bits
+        path = self._circuit.path
+        results = rounded_sum(self._circuit.sums[-1], path.guard_bits)
         if total is None:
             return _literal(min(max(0, path.y_least), path.y_most), path.y_bits)
         self.lines += ["", "// The sum is rounded to y's last place, and saturates."]

@@ -169,9 +169,13 @@ def to_words(table: Table) -> Words:
     )
 
 
-def require_hardware(table: Table) -> Definition:
+def require_table(table: Table) -> None:
     if not isinstance(table, Table):
         raise TypeError(f"table must be a pypace.Table, not {type(table).__name__}")
+
+
+def require_hardware(table: Table) -> Definition:
+    require_table(table)
     if table.arithmetic == "wide":
         raise ValueError(
             "the hardware unit cannot hold this table: its arithmetic is 'wide'. Fit it with "

@@ -78,7 +78,7 @@ class SearchByTolerance(Search):
 
 
 def _require_reachable(codes: Codes, tol: float) -> None:
-    errors, y = codes.errors(codes.nearest), codes.y
+    errors, y = codes.reported().misses(codes.nearest), codes.y
     if not codes.task.reported.relative and tol < y.place / 2:
         raise ValueError(
             f"tol={tol:g} is below half a last place of y={y}; tol={y.place / 2} would do, or "

@@ -31,6 +31,10 @@ class Goal(NamedTuple):
     targets: Floats
     factors: Floats
 
+    def misses(self, results: Any, index: Any = ...) -> Floats:
+        """By how much the results miss, at all codes or at those of an index."""
+        return np.asarray(np.abs(results - self.targets[index]) * self.factors[index])
+
 
 class Corridor(NamedTuple):
     """The least and the greatest result that each code may have."""
@@ -86,11 +90,6 @@ class Codes:
         if pinned:
             targets[self.exact], factors[self.exact] = self.nearest[self.exact], _EXACT_FACTOR
         return Goal(targets, factors)
-
-    def errors(self, results: Floats) -> Floats:
-        """Each code's error, in the terms of `max_error`."""
-        reported = self.reported()
-        return np.abs(results - reported.targets) * reported.factors
 
     def reported(self) -> Goal:
         """The goal whose misses `max_error` and `tol` speak of."""

@@ -59,5 +59,5 @@ def _table(codes: Codes, fit: Fit) -> Table:
             f"the table cannot be exact at x = {codes.inputs[index]}; allow more pieces, a higher "
             "degree or more coeff_bits"
         )
-    max_error = float(codes.errors(results).max())
+    max_error = float(codes.reported().misses(results).max())
     return Table.from_definition(definition, task.metric.name, max_error, codes.curve())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pypace._spec.circuit import signed_width, sums, trailing_zeros
+from pypace._spec.circuit import rounded_sum, signed_width, significant_width, sums, trailing_zeros
 from pypace._spec.fixed import MAX_BITS
 from pypace.fitting._remez import minimax, triangular_factor
 from pypace.fitting._types import Floats, Indices
@@ -112,9 +112,8 @@ class Lattice:
 
     def around(self, coeffs: Integers) -> Lattice:
         """With only the bits that these coefficients use."""
-        zeros = tuple(map(trailing_zeros, coeffs))
-        bits = (signed_width(row >> low) for row, low in zip(coeffs, zeros, strict=True))
-        return replace(self, zeros=zeros, bits=tuple(bits))
+        zeros, bits = map(trailing_zeros, coeffs), map(significant_width, coeffs)
+        return replace(self, zeros=tuple(zeros), bits=tuple(bits))
 
     @property
     def ranges(self) -> tuple[Floats, Floats]:
@@ -128,7 +127,7 @@ class Lattice:
         largest: Integers = np.zeros(1, np.int64)
         for total in sums(coeffs, offsets, self.shift):
             largest = np.maximum(largest, np.abs(total))
-        y = (total + (1 << self.guard_bits >> 1) >> self.guard_bits).clip(codes.least, codes.most)
+        y = rounded_sum(total, self.guard_bits).clip(codes.least, codes.most)
         y = np.where(largest > self.largest_sum, _OVERFLOWED, y)
         return np.broadcast_to(y, np.broadcast_shapes(y.shape, offsets.shape))
 

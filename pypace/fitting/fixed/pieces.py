@@ -37,7 +37,7 @@ class Fit(NamedTuple):
         counts = np.diff(self.cuts)
         offsets = np.arange(codes.size) - self.cuts[:-1].repeat(counts)
         results = self.lattice.results(codes, self.coeffs.repeat(counts, axis=1), offsets)
-        return np.asarray(np.abs(results - goal.targets) * goal.factors)
+        return goal.misses(results)
 
 
 class Pieces:
@@ -105,7 +105,7 @@ def _batches(cuts: Indices, degree: int) -> Iterator[tuple[Indices, Indices]]:
 
 def _costs(goal: Goal, results: Integers, index: Indices, counts: Floats, squares: bool) -> Floats:
     """The squared error of each candidate. Each node counts for this many codes."""
-    misses = ((results - goal.targets[index]) * goal.factors[index]) ** 2
+    misses = goal.misses(results, index) ** 2
     return np.asarray((misses * counts).sum(axis=2) if squares else misses.max(axis=2))
 
 
