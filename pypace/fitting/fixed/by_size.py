@@ -52,11 +52,8 @@ class SearchBySize(Search):
         is_coarse = pieces <= _MOST_LEVELLED_PIECES and self._error(fit) > self._place
         if is_levelled := self.task.free_points and (is_small or is_coarse):
             fit = self._levelled(fit, pieces, fit.lattice)
-            # The pieces may have moved so far that other shifts suit them.
-            for _ in range(0 if self.cap else _MOST_SHIFT_CHANGES):
-                lattice = self.pieces(fit.cuts, fit.lattice.degree).finest().lattice
-                if lattice != fit.lattice and self._error(fit) > self._place:
-                    fit = self._levelled(fit, pieces, lattice)
+            if self.cap is None:
+                fit = self._with_better_shifts(fit, pieces)
         level, negligible = self._error(fit), NEGLIGIBLE * self._place
         if level > self._floor:
             level += min(max(level * (_NO_LOSS - 1), negligible / 2), 2 * negligible, level / 16)
@@ -65,6 +62,17 @@ class SearchBySize(Search):
         has_room = is_levelled and level == self._floor
         cover = Cover(self.codes, corridor, self.progress) if has_room else None
         return self.narrowed_within(fit, corridor, cover)
+
+    def _with_better_shifts(self, fit: Fit, pieces: int) -> Fit:
+        """Levels a coarse fit again, if its pieces have moved to where other shifts suit them."""
+        for _ in range(_MOST_SHIFT_CHANGES):
+            if self._error(fit) <= self._place:
+                break
+            lattice = self.pieces(fit.cuts, fit.lattice.degree).finest().lattice
+            if lattice == fit.lattice or (better := self._levelled(fit, pieces, lattice)) is fit:
+                break
+            fit = better
+        return fit
 
     def _levelled(self, fit: Fit, pieces: int, lattice: Lattice) -> Fit:
         """Bisects for the least level at which so many pieces cover the codes."""
@@ -88,7 +96,7 @@ class SearchBySize(Search):
     @cached_property
     def _floor(self) -> float:
         """The largest miss of the nearest results."""
-        return float((np.abs(self.codes.nearest - self.goal.targets) * self.goal.factors).max())
+        return float(self.goal.misses(self.codes.nearest).max())
 
     @cached_property
     def _place(self) -> float:
