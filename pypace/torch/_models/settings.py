@@ -62,13 +62,13 @@ def checked_kinds(kinds: str | Iterable[str]) -> tuple[str, ...]:
 
 def checked_size(pieces: int, degree: int, arithmetic: str | Fixed, dtype: Any) -> Size:
     dtype = None if dtype is None else require_supported(dtype_name(dtype), "the table")
+    if isinstance(arithmetic, Fixed):  # A sweep's dtype is for its other tables.
+        dtype = None
     return Size(
         checked_count(pieces, "pieces", 1),
         checked_count(degree, "degree", 0),
         checked_arithmetic(arithmetic),
-        None
-        if isinstance(arithmetic, Fixed)
-        else dtype,  # A sweep's dtype is for its other tables.
+        dtype,
     )
 
 
