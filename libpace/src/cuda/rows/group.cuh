@@ -25,10 +25,11 @@ class Group {
   PACE_DEVICE explicit Group(const RowTiling& tiling) : tiling_(tiling) {
 #if __CUDA_ARCH__ >= 900
     if (tiling.grid.cluster == 1) return;
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                       address_of(scratch().arrivals + threadIdx.x))
-                   : "memory");
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared.b64 [%0], 1; mbarrier.init.shared.b64 [%0 + 8], 1;"
+          "fence.mbarrier_init.release.cluster;" ::"r"(address_of(scratch().arrivals))
+          : "memory");
     }
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
