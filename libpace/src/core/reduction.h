@@ -56,11 +56,14 @@ PACE_HD T clamp_for_exp(T x) {
 template <class T, int N, class Visit>
 PACE_HD void by_size(bool may_be_ordinary, const T (&x)[N], Visit visit) {
   constexpr int kReach = Ieee<T>::kBias / 2 - 2;
-  int ordinary = may_be_ordinary;
-  PACE_EACH(e, N) {
-    ordinary &= (magnitude(x[e]) >= power_of_two<T>(-kReach)) &
-                (magnitude(x[e]) <= power_of_two<T>(kReach));
-  }
+  // Doubling the bits drops the sign. An |x| below the least wraps around to a great distance.
+  using Bits = std::make_unsigned_t<typename Ieee<T>::Int>;
+  const auto distance = [](T at) {
+    return 2 * Bits(bits_of(at)) - 2 * Bits(bits_of(power_of_two<T>(-kReach)));
+  };
+  Bits furthest = 0;
+  PACE_EACH(e, N) furthest = larger(furthest, distance(x[e]));
+  const bool ordinary = may_be_ordinary && furthest <= distance(power_of_two<T>(kReach));
   ordinary ? visit(std::true_type{}) : visit(std::false_type{});
 }
 

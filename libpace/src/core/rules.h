@@ -128,18 +128,20 @@ PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order,
     // The result goes as |x|^(halves / 2).
     const bool root = mode != Mode::kReciprocal;
     const int halves = (mode == Mode::kSqrt ? 1 : (root ? -1 : -2)) - 2 * order;
-
-    const T negative_factor = order % 2 == 0 ? T(-1) : T(1);
-    const T least_defined = root && !switches.is_unit() ? T(0) : -kInfinity<T>;
-    const T eps = stored.eps;
+    const auto sign_to_copy = bits_of(order % 2 == 0 ? T(-0.0) : T(0));
     by_size(order <= 1, x, [&](auto ordinary) {
       PACE_EACH(e, N) {
         const int exponent = reduce_binades<ordinary.value>(x[e], root).exponent * halves >> 1;
-        const T sign = bits_of(x[e]) < 0 ? negative_factor : T(1);
-        const T scaled = scale_by_power_of_two<ordinary.value>(y[e], exponent) * sign;
-        y[e] = x[e] < least_defined ? kNan<T> : (magnitude(x[e]) < eps ? T(0) : scaled);
+        const T scaled = scale_by_power_of_two<ordinary.value>(y[e], exponent);
+        y[e] = bit_cast<T>(bits_of(scaled) ^ (bits_of(x[e]) & sign_to_copy));
       }
     });
+    if (switches.is_unit()) {
+      const T eps = stored.eps;
+      PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? T(0) : y[e];
+    } else if (root) {
+      PACE_EACH(e, N) y[e] = x[e] < 0 ? kNan<T> : y[e];
+    }
   }
 }
 
