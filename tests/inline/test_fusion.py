@@ -90,6 +90,7 @@ def test_one_kernel_serves_all_tables_of_a_size_and_a_large_or_lone_one_stays_an
     with torch.inference_mode():
         _, (code,) = run_and_get_code(compiled, table_with(4), x)
         assert (code.count("async_compile.cpp"), code.count("= torch.ops.pypace")) == (1, 0)
+        assert "in_out_ptr" not in code  # Inductor's tuner cannot time a kernel that has one.
         with torch.compiler.set_stance("fail_on_recompile"):
             for table in (table_with(4), table_with(4, [1, 2, 3, 4])):
                 assert_same([compiled(table, x)], [model(table, x)])

@@ -168,4 +168,10 @@ def _lower(inductor: Any, operator: Any, x: Any, gate: Any, *arguments: Any) -> 
         (result,) = walk([y], functools.partial(emit, index), ["round_to_16_bits"])
         return ops.to_dtype(result, dtype)
 
-    return inductor.Pointwise.create(device=device, dtype=dtype, inner_fn=body, ranges=x.get_size())
+    result = inductor.Pointwise.create(
+        device=device, dtype=dtype, inner_fn=body, ranges=x.get_size()
+    )
+    # If a neighbour worked in place on the result, Inductor's tuner would clone it for each trial,
+    # time the cloning, and so pick the kernel's block size at random.
+    getattr(inductor.V.graph, "never_reuse_buffers", set()).add(result.realize())
+    return result
