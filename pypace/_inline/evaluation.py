@@ -91,9 +91,7 @@ class Evaluator:
         degree, fixed = self.description.degree, self.description.modes.fixed
         if fixed:
             key = self.code(key, fixed)
-        names = [f"c{power}" for power in range(degree, order - 1, -1)]
-        row = self._row(key, names + ["origins"] * self.has_origins)
-        t = key - row.pop() if self.has_origins else key
+        t, row = self.locate(key, order)
         terms = [term * math.perm(degree - k, order) for k, term in enumerate(row)]
         if fixed and not order:
             return _fixed_horner(fixed, terms, t)
@@ -106,10 +104,16 @@ class Evaluator:
             y = select(y.equals(0) & is_infinite, term, step) if may_be_infinite else step
         return y
 
+    def locate(self, key: Node, least_power: int = 0) -> tuple[Node, list[Node]]:
+        """The key's offset from its piece's origin, and the coefficients, highest power first."""
+        names = [f"c{power}" for power in range(self.description.degree, least_power - 1, -1)]
+        row = self._row(key, names + ["origins"] * self.has_origins)
+        return key - row.pop() if self.has_origins else key, row
+
     def code(self, x: Node, fixed: Datapath) -> Node:
         """x saturated at the outer points, and rounded to a fixed-point table's grid."""
         first, last = (read("limits", x.dtype, place) for place in (FIRST, LAST))
-        return _to_multiple(select(x < first, first, select(x > last, last, x)), fixed.x.place)
+        return to_multiple(select(x < first, first, select(x > last, last, x)), fixed.x.place)
 
     def _row(self, key: Node, arrays: list[str]) -> list[Node]:
         """Each array's entry for the key's piece."""
@@ -211,7 +215,7 @@ class Evaluator:
         return select(abs(x) < modes.eps, select(has_sign(x), -near_zero, near_zero), y)
 
 
-def _to_multiple(x: Node, place: float) -> Node:
+def to_multiple(x: Node, place: float) -> Node:
     """The nearest multiple of a power of two, ties to even, where x is a small multiple."""
     rounder = math.ldexp(1.5 * place, FORMATS[x.dtype].bits - 1)
     return x + rounder - rounder
@@ -224,9 +228,9 @@ def _fixed_horner(path: Datapath, terms: list[Node], t: Node) -> Node:
     for power, term in zip(range(len(terms) - 1, -1, -1), terms, strict=True):
         place = path.sum_place(power)
         # Rounding after this offset truncates, as a product has at most 16 bits below the place.
-        product = _to_multiple(total * wide - place * (0.5 - 2**-18), place)
-        total = product + _to_multiple(term.to("float64"), place)
-    y = _to_multiple(total + path.sum_place(0) / 4, path.y.place).to(t.dtype)
+        product = to_multiple(total * wide - place * (0.5 - 2**-18), place)
+        total = product + to_multiple(term.to("float64"), place)
+    y = to_multiple(total + path.sum_place(0) / 4, path.y.place).to(t.dtype)
     least, most = path.y_least * path.y.place, path.y_most * path.y.place
     return select(y < least, least, select(y > most, most, y))
 

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("triton", minversion="3.6")
+triton = pytest.importorskip("triton", minversion="3.6")
 
+import triton.language as tl
+
+import fixed_cases
 import pypace
 from attention_cases import additive_mask, boolean_mask, fitted, reference, tensors, with_gradients
 from pypace._inline.nodes import argument
 from pypace.torch._attention import attention, operator, replays
-from pypace.torch._attention.fused import launch, quick_exp, tuning
+from pypace.torch._attention.fused import launch, quick_exp, tables, tuning
 from triton_kernels import (
     DEVICE,
     IS_INTERPRETING,
@@ -61,6 +64,7 @@ TABLES = {
     "float64": lambda: _uneven(3, 2, "float64"),
     "hardware": lambda: fitted(4, 1, arithmetic="pace", dtype="float16"),
     "fixed": lambda: fitted(4, 1, arithmetic=pypace.hardware.Fixed((7, 4), (14, 12))),
+    "fixed cubics": lambda: fitted(5, 3, arithmetic=pypace.hardware.Fixed((9, 5), (10, 8))),
     "bounded": lambda: {
         "exp": pypace.fit(np.exp, (-3, 0), pieces=3, degree=2),
         "reciprocal": pypace.fit(np.reciprocal, (3, 7), pieces=2, degree=1),
@@ -131,11 +135,31 @@ def test_every_kind_of_table(kind):
     check(on_a_grid(*shapes(40, 40), dtype=torch.float16), is_causal=True, **TABLES[kind]())
 
 
+@triton.jit
+def _apply_exp(x, y, EXP: tl.constexpr, SIZE: tl.constexpr):
+    places = tl.arange(0, SIZE)
+    tl.store(y + places, EXP(tl.load(x + places), 1.0)[0])
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("pieces", "degree", "last", "guard"),
+    [(1, 1, 0, 0), (7, 2, 9, 3), (40, 3, 0, 3), (3, 0, 0, 3), (3, 2, -9, 3), (3, 2, 0, 13)],
+)
+def test_a_fixed_point_exp_has_the_hardwares_bits(rng, pieces, degree, last, guard):
+    table = fixed_cases.random_table(rng, pieces, degree, ends=(-500, last), guard=guard)
+    x = -torch.arange(1024.0, device=DEVICE) / 2**12  # Every code, and the ties between them.
+    x[-2], x[-1] = -torch.inf, torch.nan
+    _apply_exp[(1,)](x, y := torch.empty_like(x), tables.exp_function(table.definition), 1024)
+    expected = np.where(x.cpu() < -500 / 2**11, 0, fixed_cases.expected(table, x.cpu().numpy()))
+    np.testing.assert_array_equal(y.cpu(), expected)
+
+
 @pytest.mark.gpu
 def test_a_bfloat16_unit_with_a_bounded_domain():
     options = {"pieces": 4, "degree": 2, "arithmetic": "pace", "dtype": "bfloat16"}
-    tables = fitted(**options) | {"exp": pypace.fit(np.exp, (-3, 0), **options)}
-    check(on_a_grid(*shapes(70, 70), dtype=torch.bfloat16), **tables)
+    bounded = fitted(**options) | {"exp": pypace.fit(np.exp, (-3, 0), **options)}
+    check(on_a_grid(*shapes(70, 70), dtype=torch.bfloat16), **bounded)
 
 
 @runs_kernels

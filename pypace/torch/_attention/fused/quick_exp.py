@@ -14,11 +14,13 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from numpy.polynomial.polynomial import polyder, polyval
 
+from pypace._inline.evaluation import Evaluator, to_multiple
 from pypace._inline.nodes import Node, bits_of, constant, fma, read, select
-from pypace._inline.numbers import Numbers
+from pypace._inline.numbers import Numbers, numbers_of
 from pypace._inline.roles import exp_cutoff
 from pypace._inline.triton import LANES, is_interpreting, operation, ptx
 from pypace._spec.algebra import derivative
+from pypace._spec.circuit import rounded_sum
 from pypace._spec.definition import Definition, evaluate_in_dtype
 from pypace._spec.dtypes import SIZES, from_bits, round_to, to_bits
 
@@ -38,9 +40,13 @@ class Form(NamedTuple):
 
 def _in_octaves(gap: Node, factor: Node, origin: float = 0.0) -> Node:
     """The argument in units of ln 2, which the GPU's own exp2 takes. -inf becomes finite."""
-    x = fma(gap, factor * (1 / _LN2), -origin / _LN2)
-    maximum = "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)"
-    return operation(maximum, "float32", x, constant(_LEAST_EXPONENT, "float32"))
+    return _bounded("maximum", fma(gap, factor * (1 / _LN2), -origin / _LN2), _LEAST_EXPONENT)
+
+
+def _bounded(function: str, x: Node, bound: float) -> Node:
+    """The "minimum" or "maximum" of x and a bound. NaN stays."""
+    template = f"tl.{function}({{}}, {{}}, propagate_nan=tl.PropagateNan.ALL)"
+    return operation(template, "float32", x, constant(bound, "float32"))
 
 
 def _exp2(x: Node) -> Node:
@@ -169,24 +175,40 @@ def _nearest_bits(x: Node, dtype: str) -> Node:
     return ptx(f"cvt.rn.{pair}.f32 $0, 0f00000000, $1;", "int32", x)
 
 
-def all_codes(definition: Definition, gap: Node, factor: Node) -> Form | None:
-    """For a fixed-point table, which has at most 32,769 codes that are not positive."""
-    if (path := definition.modes.fixed) is None:
+def fixed_in_float32(definition: Definition, gap: Node, factor: Node) -> Form | None:
+    """For a fixed-point table that reaches 0, with the steps of libpace's `core/fixed_point.h`.
+
+    Looking its codes up would be slower, as they overflow what attention leaves of the L1 cache.
+    """
+    circuit, degree = definition.circuit(), definition.description.degree
+    if circuit is None or definition.dtype != "float32" or circuit.last < 0 or not degree:
         return None
+    path, numbers, x = circuit.path, numbers_of(definition, "float32"), gap * factor
+    # Beside its rounder, a sum's last place is that of a float32.
+    rounders = [_ROUNDER * path.sum_place(power) for power in range(degree)]
+    for power, rounder in enumerate(rounders):
+        numbers[f"c{power}"] = numbers[f"c{power}"] + np.float32(rounder)
+    t, terms = Evaluator.of(definition).locate(to_multiple(x, path.x.place))
+    y, slope = terms[0], terms[0] * degree
+    for power, term in zip(reversed(range(degree)), terms[1:], strict=True):
+        y = _fma_downward(y, t, term, path.sum_place(power)) - rounders[power]
+        slope = fma(slope, t, (term - rounders[power]) * power) if power else slope
+    y = to_multiple(y + path.sum_place(0) / 4, path.y.place)
+    codes = rounded_sum(circuit.sums[-1], path.guard_bits)
+    if codes.min() < path.y_least:
+        y = _bounded("maximum", y, path.y_least * path.y.place)
+    if codes.max() > path.y_most:
+        y = _bounded("minimum", y, path.y_most * path.y.place)
     cutoff = exp_cutoff(definition, "float32")
-    inputs = -np.arange(1 - round(cutoff / path.x.place)) * path.x.place
-    numbers = {
-        "values": evaluate_in_dtype(definition, inputs),
-        "slopes": evaluate_in_dtype(derivative(definition, 1), inputs.astype(np.float32)),
-    }
-    x = gap * factor
-    # Any other x reads the first entry.
-    code = (
-        bits_of(fma(select((x >= cutoff) & (x < 0), abs(x), 0), 1 / path.x.place, _ROUNDER))
-        & 0xFFFF
-    )
-    found = (read(name, "float32", 0, code) for name in numbers)
-    return Form([select(x >= cutoff, y, select(x.is_nan(), x, 0)) for y in found], numbers)
+    return Form([select(x < cutoff, 0, result) for result in (y, slope)], numbers)
 
 
-QUICK_FORMS = repeated_piece, even_cells, all_answers, all_codes
+def _fma_downward(a: Node, b: Node, c: Node, place: float) -> Node:
+    """a * b + c rounded down, where float32 numbers are `place` apart."""
+    if not is_interpreting():
+        return ptx("fma.rm.f32 $0, $1, $2, $3;", "float32", a, b, c)
+    exact = a.to("float64") * b.to("float64") + c.to("float64")
+    return (operation("tl.floor({})", "float64", exact * (1 / place)) * place).to("float32")
+
+
+QUICK_FORMS = repeated_piece, even_cells, all_answers, fixed_in_float32
