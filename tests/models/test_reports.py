@@ -125,3 +125,15 @@ def test_a_root_by_hand_does_not_leave_float16s_range(function, scale):
     with approximate(model := Calls(function), 8, 2, arithmetic="pace", dtype="float16"):
         y = model(scale * data())
     assert_close(y, function(data()), rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("length", [5, 700])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attentions_range_is_that_of_all_scores_before_any_mask(length, is_causal):
+    model = Calls(lambda *inputs: F.scaled_dot_product_attention(*inputs, is_causal=is_causal))
+    query, key = data((1, 3, length, 4)), data((1, 3, length + 2, 4), seed=2)
+    query[..., 0, :], key[..., -1, :] = 50, 40  # A causal call hides the greatest score.
+    scores = query @ key.mT / 2
+    with approximate(model) as report:
+        model(query.requires_grad_(), key, key).sum().backward()
+    assert report.ranges["softmax"] == pytest.approx([float(s) for s in scores.aminmax()])

@@ -27,6 +27,8 @@ from torch.nn.attention import SDPBackend
 
 from pypace._runtime.compilers import not_traced
 
+IS_2_4 = torch.__version__ < "2.5"
+IS_BEFORE_2_11 = torch.__version__ < "2.11"
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -225,7 +227,7 @@ register_vmap = getattr(torch.library, "register_vmap", _register_vmap_in_2_4)
 
 
 def dtensor_api() -> Any:
-    if torch.__version__ < "2.5":
+    if IS_2_4:
         import torch.distributed._tensor as private
 
         return private
@@ -359,9 +361,7 @@ def attention_layout(
             kernel = _choose_attention(query, key, value, mask, dropout, causal, **options)
     if kernel == SDPBackend.MATH.value:
         return 0, 1, 2, 3
-    if kernel == SDPBackend.EFFICIENT_ATTENTION.value or (
-        query.is_cpu and torch.__version__ < "2.5"
-    ):
+    if kernel == SDPBackend.EFFICIENT_ATTENTION.value or (query.is_cpu and IS_2_4):
         return 0, 2, 1, 3
     return (*sorted(range(3), key=query.stride, reverse=True), 3)
 

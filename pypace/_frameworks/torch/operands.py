@@ -12,7 +12,12 @@ from pypace._arrays import Library, library_of
 from pypace._arrays.torch import LIBRARY, dtype_name
 from pypace._binding import CPU
 from pypace._frameworks.torch import inductor
-from pypace._frameworks.torch._private import fake_mode_of, is_transforming, unwatched
+from pypace._frameworks.torch._private import (
+    IS_BEFORE_2_11,
+    fake_mode_of,
+    is_transforming,
+    unwatched,
+)
 from pypace._ops.operation import ArrayType
 from pypace._runtime.compilers import not_traced
 from pypace._runtime.frame import Frame, host_values
@@ -79,7 +84,7 @@ def operands_of(source: Source, x: torch.Tensor, dtype: str) -> list[Any]:
 
 def may_be_fused(source: Source) -> bool:
     """Whether a call belongs to a graph of torch.compile, or to the backward pass of one."""
-    if torch.__version__ < "2.11" or is_transforming() or _is_exporting():
+    if IS_BEFORE_2_11 or is_transforming() or _is_exporting():
         return False  # Before that version, Inductor's FMA lost subnormal numbers.
     if torch.compiler.is_dynamo_compiling():
         return True

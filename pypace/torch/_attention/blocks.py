@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,22 @@ Softmax = Callable[[Tensor], Tensor]
 MOST_SCORES = {"cpu": 1 << 20, "cuda": 1 << 28}
 # Fewer queries would starve the matrix products, and more would hide too many keys if causal.
 FEWEST_QUERIES, MOST_QUERIES = 64, {"cpu": 128, "cuda": 1024}
+
+
+class _Thread(threading.local):
+    bounds: list[Tensor] | None = None
+
+
+_thread = _Thread()
+
+
+def noting_bounds(bounds: list[Tensor], attend: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Calls `attend`. If it takes this path, `bounds` gets the scores' extremes before any mask."""
+    _thread.bounds = bounds
+    try:
+        return attend(*args)
+    finally:
+        _thread.bounds = None
 
 
 def is_one_block(operands: Operands) -> bool:
@@ -115,13 +132,18 @@ def _split_queries(operands: Operands, count: int) -> list[Operands]:
 def _attend(options: Options, softmax: Softmax, *tensors: Any) -> tuple[Tensor]:
     """One block. Without seeds, PyTorch draws the dropout."""
     query, key, value, mask, query_seeds, key_seeds = tensors
-    if options.diagonal is not None and not torch.compiler.is_compiling():
-        seen = max(options.diagonal + query.shape[-2], 1)
-        if seen < key.shape[-2]:
+    is_eager = not torch.compiler.is_compiling()
+    query, bounds = query * options.scale, _thread.bounds if is_eager else None
+    with without_autocast(query):
+        skips_keys = is_eager and options.diagonal is not None
+        if skips_keys and (seen := max(options.diagonal + query.shape[-2], 1)) < key.shape[-2]:
+            if bounds is not None and query.numel():
+                bounds += _grouped_product(query.detach(), key.detach()[..., seen:, :].mT).aminmax()
             key, value = key[..., :seen, :], value[..., :seen, :]
             mask, key_seeds = (t if t is None else t[..., :seen] for t in (mask, key_seeds))
-    with without_autocast(query):
-        scores = _grouped_product(query * options.scale, key.transpose(-2, -1))
+        scores = _grouped_product(query, key.transpose(-2, -1))
+        if bounds is not None and scores.numel():
+            bounds += scores.detach().aminmax()
         scores, is_blind = _masked(scores, mask, options.diagonal)
         weights = softmax(scores)
         if query_seeds is not None:

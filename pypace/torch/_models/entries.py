@@ -37,7 +37,6 @@ _PLAIN_CLASSES = frozenset(
 )
 _WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _NOT_COMPUTATION = re.compile(r"__.*|_?(init|reset)_(weights|parameters)")
-_IS_OLD = torch.__version__ < "2.11"
 _TOO_OLD = "compiling a converted model needs PyTorch 2.11 or later"
 _lock = threading.Lock()
 
@@ -62,7 +61,7 @@ class Entry:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name, scopes = self.module, self.name, self.lasting
-        if is_dynamo_compiling() and (_IS_OLD if scopes else thread.blocks):
+        if is_dynamo_compiling() and (_private.IS_BEFORE_2_11 if scopes else thread.blocks):
             _private.break_graph(_TOO_OLD if scopes else NOT_COMPILED)
             return not_compiled(_again)(self, args, kwargs)
         mode: Mode | None = _private.innermost_function_mode(Mode)

@@ -86,9 +86,9 @@ def _domain(table: Table) -> tuple[float, float]:
 class WatchedTables(Tables):
     """Notes which tables are used, and the inputs of those that do not cover the whole line."""
 
-    def __init__(self, settings: Settings, module: str) -> None:
+    def __init__(self, settings: Settings, module: str, wants_ranges: bool) -> None:
         super().__init__(settings)
-        self.module = module
+        self.module, self._wants_ranges = module, wants_ranges
         self.used: dict[str, Table] = {}
         self.inputs: dict[str, _Range] = {}
 
@@ -98,6 +98,9 @@ class WatchedTables(Tables):
             if function not in ROLES and _domain(table) != (-math.inf, math.inf):
                 self.inputs[function] = _Range()
         return self.used[function]
+
+    def wants_bounds(self, query: torch.Tensor) -> bool:
+        return self._wants_ranges and _has_values(query) and not _private.is_watched()
 
     def apply(self, function: str, x: torch.Tensor) -> torch.Tensor:
         y = super().apply(function, x)
@@ -131,7 +134,7 @@ class Report:
 
     def watch(self, settings: Settings, module: str) -> WatchedTables:
         """The tables for a module, which this report will follow."""
-        self._tables.append(WatchedTables(settings, module))
+        self._tables.append(WatchedTables(settings, module, self._wants_ranges))
         return self._tables[-1]
 
     def add_replaced(self, site: CallSite, operand: torch.Tensor, call: Call) -> None:

@@ -19,12 +19,12 @@ from torch import Tensor
 
 from pypace._frameworks.torch import _private
 from pypace._runtime.compilers import not_traced
+from pypace.torch._attention.blocks import noting_bounds
 from pypace.torch._models import autocast
 from pypace.torch._models.settings import ACTIVATIONS
 from pypace.torch._models.tables import Tables, widened
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_IS_2_4 = torch.__version__ < "2.5"
 _SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
 
 
@@ -187,12 +187,18 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     options = attn_mask, dropout_p, is_causal, scale, enable_gqa
+    bounds: list[Tensor] = []
     try:
-        y = call.tables.attention(query, key, value, *options)
+        if call.tables.wants_bounds(query):
+            y = noting_bounds(bounds, call.tables.attention, query, key, value, *options)
+        else:
+            y = call.tables.attention(query, key, value, *options)
     except (TypeError, ValueError) as error:
         call.tables.table("exp"), call.tables.table("reciprocal")  # A failed fit is an error.
         raise Exact(str(error)) from None
     call.function, call.inputs = "softmax", lambda: _scores(query, key, scale, enable_gqa)
+    if bounds:
+        call.inputs = lambda: [(bound, Rescaling()) for bound in bounds]
     if y.ndim != 4 or torch.compiler.is_compiling() or y.shape[2] == 1:
         return y
     order = _private.attention_layout(query, key, value, *options)
@@ -263,7 +269,7 @@ def _rms_norm(
     if eps is None or weight_dtype != dtype:
         default_eps, dtype = _rms_conventions(dtype, weight_dtype)
         eps = default_eps if eps is None else eps
-    if _IS_2_4 and autocast.widens("pow", input):  # There it is made of a power.
+    if _private.IS_2_4 and autocast.widens("pow", input):  # There it is made of a power.
         input, dtype = input.float(), torch.float32
     y = _normalize(call, input, normalized_shape, [weight, None], eps, centred=False)
     return y if y.dtype == dtype else y.to(dtype)

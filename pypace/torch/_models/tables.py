@@ -37,6 +37,10 @@ class Tables:
     def trained_tables(self) -> dict[str, Table]:
         return {}
 
+    def wants_bounds(self, query: Tensor) -> bool:
+        """Whether attention should note the bounds of its scores as it computes them."""
+        return False
+
     def apply(self, function: str, x: Tensor) -> Tensor:
         """A function at each element of x. A hardware table's input is rounded to its format."""
         table = self.table(function)
