@@ -18,6 +18,7 @@ from bench.frameworks import both_passes
 from bench.harness import Bench
 from bench.tables import Array, random_table
 from bench.timing import in_new_process
+from bench.transformer import row_operations, rows_of, training_step
 
 
 def _normal(count: int, dtype: str) -> torch.Tensor:
@@ -133,28 +134,18 @@ def _gated_gelu(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(bench: Bench, count: int) -> None:
-    exp, reciprocal, rsqrt = (pypace.fit(name) for name in ("exp", "reciprocal", "rsqrt"))
-    softmax = partial(pypace.softmax, exp=exp, reciprocal=reciprocal)
     for dtype, width in itertools.product(bench.dtypes("float32", "bfloat16"), (10, 197, 1024)):
-        x = _normal(count // width * width, dtype).view(-1, width)
-        weight = torch.ones(width, dtype=x.dtype)
-        for name, ours, theirs in [
-            ("softmax", partial(softmax, x), partial(torch.softmax, x, -1)),
-            ("softmax, axis 0", partial(softmax, x, 0), partial(torch.softmax, x, 0)),
-            (
-                "layer_norm",
-                partial(pypace.layer_norm, x, weight, weight, rsqrt=rsqrt),
-                partial(functional.layer_norm, x, [width], weight, weight),
-            ),
-            (
-                "rms_norm",
-                partial(pypace.rms_norm, x, weight, rsqrt=rsqrt),
-                partial(functional.rms_norm, x, [width], weight),
-            ),
-        ]:
-            if bench.wants(case := f"{dtype} {name}, width {width}"):
-                row = bench.row(case, "PyTorch", bench.host_time(theirs))
-                row.add("pypace", bench.host_time(ours))
+        x, vectors = rows_of(_normal(count, dtype), width)
+        cases = row_operations(width)
+        softmax, exact, _ = cases["softmax"]
+        cases["softmax, axis 0"] = partial(softmax, axis=0), partial(exact, dim=0), 0
+        for name, (ours, exact, taken) in cases.items():
+            if not bench.wants(case := f"{dtype} {name}, width {width}"):
+                continue
+            row = bench.row(case, "PyTorch", bench.host_time(partial(exact, x, *vectors[:taken])))
+            row.add("pypace", bench.host_time(partial(ours, x, *vectors[:taken])))
+            times = [bench.host_time(training_step(f, x, vectors[:taken])) for f in (ours, exact)]
+            bench.row(case, "PyTorch, with gradients", times[1]).add("pypace", times[0])
 
 
 def one_thread(bench: Bench) -> None:

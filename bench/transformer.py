@@ -18,7 +18,7 @@ VOCABULARIES = (32_000, 50_257, 128_256, 262_144, 2**20)
 _fit = cache(pypace.fit)
 
 
-def _operations(width: int) -> dict[str, tuple[Callable[..., Any], Callable[..., Any], int]]:
+def row_operations(width: int) -> dict[str, tuple[Callable[..., Any], Callable[..., Any], int]]:
     """Ours, PyTorch's, and how many vectors each takes after x."""
     exp, reciprocal, rsqrt = (_fit(name) for name in ("exp", "reciprocal", "rsqrt"))
     return {
@@ -40,12 +40,20 @@ def _operations(width: int) -> dict[str, tuple[Callable[..., Any], Callable[...,
     }
 
 
-def _rows_of(flat: torch.Tensor, width: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def rows_of(flat: torch.Tensor, width: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """As many rows as the elements fill, and two vectors of their width."""
     return flat[: len(flat) // width * width].view(-1, width), [
         flat[:width].clone(),
         flat[-width:].clone(),
     ]
+
+
+def training_step(
+    function: Callable[..., Any], x: torch.Tensor, others: Sequence[torch.Tensor]
+) -> Callable[[], Any]:
+    """Forward and backward through `function(x, *others)`, with the gradients of every input."""
+    others = [other.detach().requires_grad_() for other in others]
+    return both_passes(lambda x: function(x, *others), x, x.flip(0), others)
 
 
 def rows(bench: Bench) -> None:
@@ -55,9 +63,9 @@ def rows(bench: Bench) -> None:
         for width in WIDTHS:
             if not bench.wants(case := f"{dtype} width {width}"):
                 continue
-            x, vectors = _rows_of(flat, width)
+            x, vectors = rows_of(flat, width)
             row = bench.row(case, "copy", bench.copy_time(flat) * x.numel() / len(flat))
-            for name, (ours, exact, count) in _operations(width).items():
+            for name, (ours, exact, count) in row_operations(width).items():
                 seconds = bench.time(partial(exact, x, *vectors[:count]))
                 target = min(1.25, seconds / row.baseline_seconds)
                 row.time(name, partial(ours, x, *vectors[:count]), target)
@@ -76,13 +84,8 @@ def training(bench: Bench) -> None:
     ) -> None:
         if not bench.wants(case):
             return
-        grad, others = x.flip(0), [other.detach().requires_grad_() for other in others]
-
-        def seconds(function: Callable[..., Any]) -> float:
-            return bench.queued_time(both_passes(lambda x: function(x, *others), x, grad, others))
-
         with bench.guard(case):
-            ours, exact = map(seconds, functions)
+            ours, exact = (bench.queued_time(training_step(f, x, others)) for f in functions)
             bench.row(case, "PyTorch", exact).add("pypace", ours, target)
 
     silu = _fit("silu")
@@ -90,8 +93,8 @@ def training(bench: Bench) -> None:
     for dtype in bench.dtypes("float32", "bfloat16"):
         flat = bench.normal(max(bench.count(26), max(WIDTHS)), dtype)
         for width in (128, 197, 1024, 2049, 4096, 16384):
-            x, vectors = _rows_of(flat, width)
-            for name, (ours, exact, count) in _operations(width).items():
+            x, vectors = rows_of(flat, width)
+            for name, (ours, exact, count) in row_operations(width).items():
                 compare(f"{dtype} {name} width {width}", (ours, exact), x, vectors[:count], 1.0)
         compare(f"{dtype} gate", gated, flat, [flat.flip(0)], 0.8)
 
@@ -101,7 +104,7 @@ def vocabulary(bench: Bench) -> None:
     for dtype in bench.dtypes("float32", "bfloat16"):
         flat = bench.normal(max(bench.count(29), max(VOCABULARIES)), dtype)
         for width in VOCABULARIES:
-            ours, exact, _ = _operations(width)["softmax"]
+            ours, exact, _ = row_operations(width)["softmax"]
             for count in sorted({min(count, len(flat) // width) for count in (1, 64, 4096)}):
                 if bench.wants(case := f"{dtype} {count} x {width}"):
                     x = flat[: count * width].view(count, width)
