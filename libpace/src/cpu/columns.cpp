@@ -2,8 +2,7 @@
 #include <algorithm>
 
 #include "column_call.h"
-#include "cpu/cpu.h"
-#include "cpu/staging.h"
+#include "cpu/lines.h"
 #include "cpu/threads.h"
 
 namespace pace::cpu {
@@ -119,6 +118,48 @@ class ColumnWalker {
   alignas(64) char staged_[kStagedCount * sizeof(T)];
 };
 
+// Whether a call only evaluates all columns at each x, and often enough to rearrange the table.
+bool suits_value_runs(const ColumnCall& call, const Elements& part) {
+  return call.steps.shares_x && !part.gate.data && !call.steps.sums_out &&
+         call.steps.are_abreast(part) && part.space.count >= 4 * call.table.pieces;
+}
+
+template <class T>
+void run_values(const CpuTable<T>& table, int pieces, const Elements& part,
+                const ColumnSteps& steps) {
+  const int slots = table.piece_bytes / sizeof(T), size = size_of(part.dtype);
+  const Buffer<T> coeffs(size_t(pieces) * slots * steps.count + kBatch);
+  const T* rows = reinterpret_cast<const T*>(table.words);
+  PACE_EACH(column, steps.count) {
+    PACE_EACH(i, pieces * slots) coeffs.data()[i * steps.count + column] = *rows++;
+  }
+  const int64_t grain = round_up<int64_t>(ceil_div<int64_t>(kGrain, steps.count), kBatch);
+  const auto run = [&](int, int64_t begin, int64_t end) {
+    constexpr int kMostColumns = 64;
+    alignas(64) T x[kBatch], y[kBatch * (kMostColumns + 1)];
+    alignas(64) char staged[sizeof x];
+    for (int64_t first = begin; first < end; first += kBatch) {
+      const int count = int(smaller<int64_t>(kBatch, end - first));
+      gather(part, part.x, first, count, staged);
+      kernels<T>().widen(part.dtype, staged, count, x);
+      const Place out = part.space.place(part.out, first);
+      for (int start = 0; start < steps.count; start += kMostColumns) {
+        const int columns = smaller(kMostColumns, steps.count - start);
+        kernels<T>().evaluate_values(table,
+                                     {coeffs.data() + start, steps.count, count, columns, x, y});
+        const bool is_block = columns == steps.count && steps.out == size &&
+                              part.out.strides[0] == columns * size && out.left_in_row >= count;
+        const int lines = is_block ? 1 : count, length = is_block ? count * columns : columns;
+        PACE_EACH(line, lines) {
+          char* target = part.space.address(part.out, first + line) + start * steps.out;
+          store_line(part.dtype, y + line * length, length, target, steps.out);
+        }
+      }
+    }
+  };
+  share_out(thread_count(part.space.count * steps.count), part.space.count, grain, run);
+}
+
 // Sums are taken in shares that depend on the call alone, so their bits do not depend on threads.
 template <class T>
 void run_columns_in(const ColumnCall& call) {
@@ -133,6 +174,8 @@ void run_columns_in(const ColumnCall& call) {
   double* const sums = per_share ? buffer.data() : nullptr;
 
   call.positions.for_each_part([&](const Elements& part) {
+    if (suits_value_runs(call, part))
+      return run_values(ready.table(), int(table.pieces), part, call.steps);
     const int64_t tasks = ColumnWalker<T>::task_count(part, call.steps);
     const int64_t length = ceil_div(tasks, shares);
     share_out(thread_count(elements), tasks, length, [&](int, int64_t begin, int64_t end) {

@@ -85,6 +85,16 @@ struct ColumnRun {
   double* sums;  // null, or those of a coefficient gradient, and then y is the gradient for x
 };
 
+// A batch of x, for some of a table's columns. The results of one x follow those of another.
+template <class T>
+struct ValueRun {
+  const T* coeffs;  // [piece][slot of its words][column], from the first of these columns on
+  int stride;       // from one slot to the next
+  int count, columns;
+  const T* x;
+  T* y;
+};
+
 // The tables and vectors of a row operation: softmax if there is an exp, or else a norm.
 template <class T>
 struct RowTask {
@@ -110,9 +120,15 @@ struct RowMemory {
   Upcoming upcoming;
 };
 
-// A row in scratch memory, padded to whole batches. `grad` becomes x's gradient.
+// The lanes that a gradient's sums are dealt out to. They fill the widest vector.
+constexpr int kSumLanes = 16;
+
+// At most kBatch rows in scratch memory. Each is padded to a multiple of kSumLanes, and all of them
+// together to whole batches. `grad` becomes x's gradient.
 template <class T>
-struct GradientRow {
+struct GradientRows {
+  int count;
+  int64_t padded;
   T *x, *grad;
   T *weights, *slopes;  // room for a softmax
 };
@@ -126,14 +142,16 @@ struct Kernels {
   void (*evaluate_in_role)(const CpuTable<T>& table, pace_role role, const Run& run);
   void (*differentiate)(const CpuTable<T>& slope, const Run& run, Sums sums);
   void (*process_columns)(const CpuTable<T>& table, const ColumnRun<T>& run);
+  // It reads and writes up to a vector beyond the last column.
+  void (*evaluate_values)(const CpuTable<T>& table, const ValueRun<T>& run);
   void (*widen)(pace_dtype dtype, const char* source, int64_t count, T* values);
   void (*narrow)(pace_dtype dtype, const T* values, int64_t count, char* target);
   void (*process_rows)(const RowTask<T>& task, const RowMemory<T>* rows, int count);  // <= kBatch
   void (*process_panel)(const RowTask<T>& task, T* panel, const Upcoming& upcoming);
-  void (*softmax_backward)(const RowTask<T>& task, const GradientRow<T>* rows, int count);
+  void (*softmax_backward)(const RowTask<T>& task, const GradientRows<T>& rows);
   // It adds the rows' terms to the sums for the weight and the bias, where those are not null.
-  void (*norm_backward)(const RowTask<T>& task, const GradientRow<T>* rows, int count,
-                        double* weight_sums, double* bias_sums);
+  void (*norm_backward)(const RowTask<T>& task, const GradientRows<T>& rows, double* weight_sums,
+                        double* bias_sums);
   // Between kBatch rows, one after another, and a panel. Both need room for a Word more.
   void (*to_panel)(const T* rows, int64_t width, T* panel);
   void (*from_panel)(const T* panel, int64_t width, T* rows);

@@ -37,5 +37,59 @@ void process_columns(const CpuTable<T>& source, const ColumnRun<T>& run) {
   }
 }
 
+// The Table type for neighbouring columns at one x. A "piece" is the place of its first slot.
+template <class T>
+struct ValueTable : BatchTable<T> {
+  const T* coeffs;
+  int stride;
+
+  template <int N>
+  PACE_INLINE void fetch(const int (&place)[N], int index, Slots<T, N>& slots) const {
+    const T* word = coeffs + place[0] + index * Word<T>::kSlots * stride;
+    PACE_EACH_UNROLLED(s, Word<T>::kSlots) { PACE_EACH(e, N) slots[s][e] = word[s * stride + e]; }
+  }
+};
+
+template <Infinities kInfinities, class T>
+PACE_INLINE void evaluate_across(const ValueTable<T>& table, int columns, T x, int first, T t,
+                                 T* values) {
+  constexpr int N = kLanes<T>;
+  for (int column = 0; column < columns; column += N) {
+    T xs[N], ts[N], y[N];
+    int place[N];
+    PACE_EACH(e, N) {
+      xs[e] = x;
+      ts[e] = t;
+      place[e] = first + column + e;
+    }
+    evaluate_located<kInfinities>(table, xs, place, ts, y);
+    PACE_EACH(e, N) values[column + e] = y[e];
+  }
+}
+
+// The lanes run along the columns, whose coefficients then need no gathering.
+template <class T>
+void evaluate_values(const CpuTable<T>& source, const ValueRun<T>& run) {
+  ValueTable<T> table{BatchTable<T>(source), run.coeffs, run.stride};
+  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
+  if (table.switches.mode >= Mode::kExp) __builtin_unreachable();
+  ValueTable<T> plain = table;
+  plain.switches.mode = Mode::kExtend;
+  alignas(kVectorBytes) Batch<T> t;
+  alignas(kVectorBytes) Batch<int> piece;
+  locate(table, batch_at(run.x), piece, t);
+  const int per_piece = source.piece_bytes / sizeof(T) * run.stride, columns = run.columns;
+  for (int e = 0; e < run.count; ++e) {
+    const T x = run.x[e];
+    T* const y = run.y + e * columns;
+    if (is_infinite(t[e]) ||
+        (table.switches.mode != Mode::kExtend && is_outside(*table.bounds, x))) {
+      evaluate_across<Infinities::kMatter>(table, columns, x, piece[e] * per_piece, t[e], y);
+    } else {
+      evaluate_across<Infinities::kIgnored>(plain, columns, x, piece[e] * per_piece, t[e], y);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace pace::cpu

@@ -75,6 +75,10 @@ void widen(pace_dtype dtype, const char* source, int64_t count, T* values) {
     load_batch(dtype, source, batch_at(values));
   }
   if (count == 0) return;
+  if (dtype == kDtypeOf<T>) {
+    PACE_EACH_UNROLLED(v, kBatch / kLanes<T>) store_as(values + v * kLanes<T>, Vector<T>{});
+    return void(memcpy(values, source, count * size));
+  }
   char padded[sizeof(Batch<T>)] = {};
   memcpy(padded, source, count * size);
   load_batch(dtype, padded, batch_at(values));
@@ -87,6 +91,7 @@ void narrow(pace_dtype dtype, const T* values, int64_t count, char* target) {
     store_batch(dtype, batch_at(values), target);
   }
   if (count == 0) return;
+  if (dtype == kDtypeOf<T>) return void(memmove(target, values, count * size));
   char padded[sizeof(Batch<T>)];
   store_batch(dtype, batch_at(values), padded);
   memcpy(target, padded, count * size);
