@@ -62,9 +62,10 @@ class CachedCall:
         self._function, self._arguments = function, (*arguments, frame.context)
         self._structs, self._dimensions = frame.structs, frame.dimensions
         self._models, self._workspace_bytes = models, frame.context.workspace_bytes
+        self._refresh = frame.refresh
         self.contiguous: Any = None
         """What `pace_evaluate_contiguous` and its `Use` need. They serve any thread and size."""
-        if not self._workspace_bytes and frame.stream != PER_THREAD_STREAM:
+        if not (self._workspace_bytes or self._refresh) and frame.stream != PER_THREAD_STREAM:
             use = frame.uses[0] if frame.uses else None
             self.contiguous = arguments[0], CODES[frame.view.dtype], frame.context, use
 
@@ -98,5 +99,6 @@ class CachedCall:
         if self._workspace_bytes:
             workspace = library.workspace(self._workspace_bytes, inputs[0])
             self._context.workspace = address(workspace)
+        _held_for_the_launch = self._refresh and self._refresh(inputs[0])
         self.launch()
         return result if len(results) == 1 else tuple(results)

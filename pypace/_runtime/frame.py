@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,8 @@ class Frame:
         """The shapes and strides that those point to."""
         self.uses: list[Use] = []
         """The memory that must outlive the work, although its owner may not."""
+        self.refresh: Callable[[Any], object] | None = None
+        """Given x, uploads a host table again. What it returns must last until the launch."""
         self._views: list[View] = [self.view]
         self._other_streams: list[int] = []
         self._has_copies = self.array is not x
@@ -51,7 +54,7 @@ class Frame:
         return struct
 
     def is_repeatable(self) -> bool:
-        """Whether libpace reads only the caller's own memory, and plans that last."""
+        """Whether the call reads only the caller's own memory, and plans that last."""
         return not self._has_copies
 
     def _borrow(self, library: Library, array: Any, name: str) -> View:
@@ -85,7 +88,7 @@ class Frame:
         library = library_of(value)
         array = library.adopt(value, name)
         view = self._borrow(library, array, name)
-        self._has_copies |= array is not value or view.device != self.device
+        self._has_copies |= array is not value
         require_supported(view.dtype, name)
         if not (host_allowed and view.device == CPU):
             self._require_here(view, name)

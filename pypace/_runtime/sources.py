@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pypace._arrays import Library, View
+from pypace._arrays.numpy import LIBRARY as NUMPY
 from pypace._arrays.numpy import as_bits
 from pypace._binding import check, lib
 from pypace._runtime.frame import Frame
@@ -61,13 +63,10 @@ class Arrays(Source):
 
     def key(self, library: Library) -> Hashable | None:
         coeffs, points, origins = self.arrays
-        key = (
-            library.array_key(coeffs),
-            library.array_key(points),
-            () if origins is None else library.array_key(origins),
-            self.settings,
-        )
-        return None if None in key else key
+        first = library.array_key(coeffs) or NUMPY.array_key(coeffs)
+        second = library.array_key(points) or NUMPY.array_key(points)
+        third = origins is None or library.array_key(origins) or NUMPY.array_key(origins)
+        return (first, second, third, self.settings) if first and second and third else None
 
     def bind(self, frame: Frame, dtype: str) -> Any:
         views = {
@@ -79,12 +78,13 @@ class Arrays(Source):
         description = from_text(self.settings).of_arrays(coeffs, points)
         self.dtype, self.columns = description.dtype, description.columns
         frame.context.flags |= description.linear_scan * lib.PACE_LINEAR_SCAN
-        on_host = {name: view for name, view in views.items() if view.device != frame.device}
-        if "partition_points" in on_host:
-            check(lib.pace_check_table(_struct(description, views)))
+        table = _struct(description, views)
+        on_host = {n: v._replace(owner=None) for n, v in views.items() if v.device != frame.device}
         if on_host:
-            views.update(_upload(frame, on_host))
-        return _struct(description, views)
+            upload = functools.partial(_upload, table, on_host)
+            table = _struct(description, views | upload(frame))
+            frame.refresh = functools.partial(_refresh, table, upload)
+        return table
 
 
 def with_numbers(tables: Sequence[Source], arrays: Sequence[Any]) -> Sequence[Source]:
@@ -116,8 +116,10 @@ def _origins_pointer(origins: View, description: Description) -> int:
     return origins.pointer
 
 
-def _upload(frame: Frame, views: dict[str, View]) -> dict[str, View]:
-    """Host arrays on x's GPU, through one copy."""
+def _upload(table: Any, views: dict[str, View], frame: Frame) -> dict[str, View]:
+    """The table's host arrays on x's GPU, through one copy."""
+    if "partition_points" in views:
+        check(lib.pace_check_table(table))
     # The widest elements go first, which keeps all of them aligned.
     names = sorted(views, key=lambda name: -SIZES[views[name].dtype])
     arrays = [np.ascontiguousarray(as_bits(views[name])) for name in names]
@@ -129,4 +131,12 @@ def _upload(frame: Frame, views: dict[str, View]) -> dict[str, View]:
     for name, array in zip(names, arrays, strict=True):
         uploaded[name] = views[name]._replace(pointer=pointer, strides=array.strides, owner=copy)
         pointer += array.nbytes
+    return uploaded
+
+
+def _refresh(table: Any, upload: Callable[[Frame], dict[str, View]], x: Any) -> object:
+    """Points a cached call's table at a new copy of its host arrays, and returns that."""
+    uploaded = upload(Frame(x))
+    for name, view in uploaded.items():
+        setattr(table, name.removeprefix("partition_"), view.pointer)
     return uploaded

@@ -41,6 +41,24 @@ def test_a_call_with_a_workspace_reads_its_table_afresh(library, rng):
         arrays[0][...] *= 2
 
 
+@pytest.mark.parametrize("count", [8, MEDIUM])
+@pytest.mark.parametrize("points_on_host", [False, True])
+def test_a_numpy_table_is_read_and_checked_afresh(library, rng, count, points_on_host):
+    coeffs, points = random_table(rng, 9, 3)
+    coeffs, origins = np.repeat(coeffs, 2, 1)[:, ::2], points[1:].copy()
+    given = points if points_on_host else library.array(points)
+    for _ in range(3):
+        x = random_values(rng, count)
+        y = pypace.pwpa(library.array(x), coeffs, given, origins=origins)
+        assert_same_bits(library.numpy(y), oracle.evaluate(x, coeffs, points, origins=origins))
+        coeffs *= 2
+        origins += 1
+    if points_on_host:
+        points[3] = np.nan
+        with pytest.raises(ValueError, match=r"\b3\b"):
+            pypace.pwpa(library.array(x), coeffs, given, origins=origins)
+
+
 def test_a_bad_gate_is_still_refused(library):
     table, x = pypace.Table([[1, 0]], [0, 1]), library.array(np.ones(4, "float32"))
     table(x, gate=x), table(x, gate=x)
