@@ -54,6 +54,7 @@ SUITES = {
     ),
     "channels": Suite("columns:channels", "a table for each channel, forward and backward"),
     "values": Suite("columns:values", "vector values beside a copy of as many bytes"),
+    "narrow-values": Suite("columns:narrow_values", "the same in bfloat16, and backward"),
     "kan": Suite("columns:kan", "a KANLinear training step beside its matrix products"),
     "cpu-values": Suite(
         "columns:cpu_values", "vector values beside SciPy", needs_gpu=False, one_thread=True

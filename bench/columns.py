@@ -81,6 +81,22 @@ def values(bench: Bench) -> None:
             row.time("compile", partial(compiled(_gather_and_horner), *arguments))
 
 
+def narrow_values(bench: Bench) -> None:
+    """bfloat16, where the gradient for x moves as many bytes as the values do."""
+    for columns in (4, 8, 16, 33, 40, 64):
+        if bench.wants(case := f"{columns} values"):
+            table, x = (
+                pypace.Table(*_table(64, 3, columns)),
+                bench.normal(bench.count(28), "bfloat16"),
+            )
+            row = bench.row(case, "copy", bench.copy_time(x) / 2)
+            x = x[: len(x) // (columns + 1)].requires_grad_()
+            y = table(x)
+            row.time("Table", partial(table, x.detach()), 1.15)
+            backward = partial(torch.autograd.grad, y, x, y.detach(), retain_graph=True)
+            row.add("backward", bench.queued_time(backward))
+
+
 def kan(bench: Bench) -> None:
     rows, features = (8, 8) if bench.options.dry_run else (8192, 1024)
     torch.set_float32_matmul_precision("high")

@@ -5,9 +5,29 @@
 #include <string>
 
 #include "cuda/choice.h"
+#include "cuda/columns/choice.h"
 
 using namespace pace;
 using namespace pace::cuda;
+
+// Vector values, their gradient for x, or a column for each index of the last axis.
+static ColumnChoice choose_for_columns(const Device& device, const std::string& operation,
+                                       pace_table table, Elements part, int columns) {
+  const int size = size_of(part.dtype);
+  const bool shares_x = operation.find("values") == 0, total = operation == "values_backward";
+  const bool has_sums = operation == "channel_sums";
+  const Operand narrow{part.x.data, {size}}, wide{part.x.data, {columns * size}};
+  table.columns = columns;
+  table.column_use = PACE_VALUES;
+  table.derivative = total || has_sums;
+  part.space.sizes[0].divisor = part.space.count /= columns;
+  part.x = shares_x ? narrow : wide;
+  part.gate = table.derivative ? wide : Operand{};
+  part.out = total ? narrow : wide;
+  const ColumnSteps steps{columns, shares_x ? 0 : size, size, total ? 0 : size, shares_x, total};
+  return total ? choose_column_total<float>(device, table, part, steps)
+               : choose_columns<float>(device, table, part, steps, has_sums, false);
+}
 
 int main() {
   int multiprocessors, kilobytes, pieces, degree, arithmetic;
@@ -45,6 +65,8 @@ int main() {
       choice = choose_norm(device, table, {}, part, line);
     } else if (operation == "gate_backward") {
       choice = choose_gate_backward(device, table, part, 0, true);
+    } else if (operation.find("values") == 0 || operation.find("channel") == 0) {
+      choice.kernel = choose_for_columns(device, operation, table, part, int(width)).kernel;
     } else if (operation == "sums") {
       table.derivative = 1;
       choice = choose_coefficient_sums(device, table, part, 0);

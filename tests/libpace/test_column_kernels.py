@@ -10,10 +10,12 @@ from test_forced_kernels import forced
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
 
+PACKED = "value packs", "value packs, backward"
 CASES = [
     *(("channels", shape, 1) for shape in ((9, 64), (7, 3), (3, 5, 101), (5, 6, 3))),
     *(("values", (301,), columns) for columns in (1, 3, 40)),
     *(("summed values", (301,), columns) for columns in (2, 13, 70)),
+    *((kernel, (301,), columns) for kernel in PACKED for columns in (8, 16, 40, 64)),
     *(("column sums", shape, 1) for shape in ((50, 40), (3, 5, 101))),
     ("column sums", (301,), 3),
     ("planned columns", (50, 40), 1),
@@ -31,7 +33,10 @@ def test_it_agrees_with_the_cpu(gpu, rng, kernel, shape, columns_or_axis, dtype)
         torch.tensor(rng.normal(size=(9, 4, columns))).float(),
         random_table(rng, 9, 3)[1],
     )
-    wanted = {"channels": [], "values": [], "summed values": [0]}.get(kernel, [0, 1])
+    if kernel in PACKED and dtype == torch.float32:
+        pytest.skip("only 16-bit values are packed")
+    wanted = {"channels": [], "values": [], "summed values": [0], PACKED[0]: [], PACKED[1]: [0]}
+    wanted, kernel = wanted.get(kernel, [0, 1]), kernel.partition(",")[0]
 
     def results(device):
         inputs = [

@@ -51,7 +51,7 @@ def test_vector_values(library, rng, dtype, value_shape):
     assert_same_bits(library.numpy(pypace.pwpa(arrays[0], soa, points, AoS=False)), expected)
 
 
-@pytest.mark.parametrize("columns", [1, 2, 5, 8, 63, 300])
+@pytest.mark.parametrize("columns", [1, 2, 5, 8, 24, 63, 64, 300])
 @pytest.mark.parametrize("x_dtype", ["float32", "bfloat16"])
 def test_vector_values_of_many_x(backend, rng, columns, x_dtype):
     coeffs, points = column_table(rng, (columns,), 19)

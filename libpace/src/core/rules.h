@@ -102,7 +102,7 @@ PACE_HD void map_arguments(Mode mode, const Bounds<T>& stored, const T (&x)[N], 
       if (!is_outside(bounds, x[e])) continue;
       t[e] = smaller(T(reduce_period(x[e], bounds.start, bounds.period)), bounds.last);
     }
-  } else {
+  } else if (mode > Mode::kExp) {
     by_size(true, x, [&](auto ordinary) {
       PACE_EACH(e, N)
       t[e] = reduce_binades<ordinary.value>(x[e], mode != Mode::kReciprocal).argument;

@@ -8,10 +8,10 @@ namespace pace::cuda {
 namespace {
 
 constexpr const char* kNames[] = {
-    "none",          "raw",      "planned",       "staged",      "staged role",     "lane entries",
-    "rotated words", "answers",  "answer window", "staged gate", "staged sums",     "planned sums",
-    "channels",      "values",   "summed values", "column sums", "planned columns", "held",
-    "held grid",     "streamed", "streamed grid"};
+    "none",          "raw",       "planned",       "staged",       "staged role", "lane entries",
+    "rotated words", "answers",   "answer window", "staged gate",  "staged sums", "planned sums",
+    "channels",      "values",    "summed values", "value packs",  "column sums", "planned columns",
+    "held",          "held grid", "streamed",      "streamed grid"};
 static_assert(std::size(kNames) == int(Kernel::kStreamedGrid) + 1);
 
 // Kernels are offered from the quickest down. The first one that can do the work and pays for its

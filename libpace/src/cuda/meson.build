@@ -43,6 +43,7 @@ sources += files(
   'columns/channels.cu',
   'columns/run.cu',
   'columns/sweep.cu',
+  'columns/value_packs.cu',
   'columns/values.cu',
   'elementwise/gate_backward.cu',
   'elementwise/gradient.cu',

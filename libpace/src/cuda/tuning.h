@@ -24,8 +24,9 @@ enum class Kernel {
   kChannels,        // a column for each index along an axis of contiguous arrays
   kValues,          // every column at each x
   kSummedValues,    // the gradient of those for x
+  kValuePacks,      // either of those two, a pack of 16-bit columns at a time
   kColumnSums,      // the gradient for the coefficients of a table with columns
-  kPlannedColumns,  // any of those four, from a plan in global memory
+  kPlannedColumns,  // any of those five, from a plan in global memory
   kHeld,            // a row is held in registers
   kHeldGrid,        // the same, with the plan's exp grid
   kStreamed,        // a row is read again for each pass

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kChannelThreads, kResidentThreads / kChannelTh
     return at < end ? load_part(array + at, end - at) : Pack{};
   };
 
-  with_usual_kind(staged, 0, [&](const ArrangedTable<float>& table) {
+  with_usual_kind<false>(staged, 0, [&](const ArrangedTable<float>& table) {
     // The next pack is in flight while this one is evaluated, and a later one goes to the L2 cache.
     int next_at = offset_of(threadIdx.x);
     Pack next = load(x, next_at);
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(kChannelThreads, kResidentThreads / kChannelTh
       widen<S>(next, dtype, values);
       next_at = offset_of(item + kChannelThreads);
       next = load(x, next_at);
-      if (const int later = offset_of(item + kPacksAhead * kChannelThreads); later < end) {
+      // This guess is right except at a line's end.
+      if (const uint32_t later = at + kPacksAhead * uint32_t(next_at - at); later < end) {
         prefetch_line<Cache::kL2>(x + later);
         if (gate) prefetch_line<Cache::kL2>(gate + later);
       }

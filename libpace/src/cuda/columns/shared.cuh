@@ -10,7 +10,7 @@ namespace pace::cuda {
 // Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
 PACE_DEVICE void rule_out_hardware(Switches& switches) {
   switches.arithmetic = PACE_ARITHMETIC_WIDE;
-  switches.mode = Mode(smaller(uint32_t(switches.mode), uint32_t(Mode::kZero)));
+  __builtin_assume(switches.mode >= Mode::kExtend && switches.mode <= Mode::kZero);
 }
 
 // Copies the plan's index to shared memory, and the words of column_of(slot) to each slot. In the
@@ -36,17 +36,24 @@ PACE_DEVICE ArrangedTable<T> stage_columns(const PlanRef<T>& plan, int slots, Co
   return {index, words, 1, layout.pieces * slots};
 }
 
-// Calls work(table). The compiler is told when the table is of the usual kind, up to cubics that
-// extend or are zero outside, and so drops half the instructions. It must be of this `order`.
-template <class Work>
-PACE_DEVICE void with_usual_kind(ArrangedTable<float> table, int order, Work work) {
-  const Mode mode = table.switches.mode;
-  const bool is_usual = table.degree < Word<float>::kSlots && table.order == order;
-  if (!is_usual || (mode != Mode::kExtend && mode != Mode::kZero)) return work(table);
-  table.switches.mode = mode == Mode::kZero ? Mode::kZero : Mode::kExtend;
+// The usual kind of table is of degree 3 at most, and extends, or with kMayZero is zero outside.
+// Told that a table is one, of this order, the compiler drops half the instructions.
+template <bool kMayZero>
+PACE_DEVICE ArrangedTable<float> as_usual_kind(ArrangedTable<float> table, int order) {
+  table.switches.mode =
+      kMayZero && table.switches.mode == Mode::kZero ? Mode::kZero : Mode::kExtend;
   table.degree = Word<float>::kSlots - 1;
   table.order = order;
-  work(table);
+  return table;
+}
+
+// Calls work(table), as the usual kind if it is one.
+template <bool kMayZero = true, class Work>
+PACE_DEVICE void with_usual_kind(const ArrangedTable<float>& table, int order, Work work) {
+  const Mode mode = table.switches.mode;
+  const bool is_usual = table.degree < Word<float>::kSlots && table.order == order &&
+                        (mode == Mode::kExtend || (kMayZero && mode == Mode::kZero));
+  is_usual ? work(as_usual_kind<kMayZero>(table, order)) : work(table);
 }
 
 // Stands for an element's type where that is known only at run time, and may be misaligned.
@@ -116,6 +123,8 @@ void launch_channels(const Launcher& launcher, const ChannelTiling& tiling,
                      const PlanRef<float>& plan, const Elements& part, int columns);
 void launch_values(const Launcher& launcher, const ColumnGrid& tiling, const PlanRef<float>& plan,
                    const Elements& part, int columns);
+void launch_value_packs(const Launcher& launcher, const ColumnGrid& tiling,
+                        const PlanRef<float>& plan, const Elements& part, const ColumnSteps& steps);
 // These two stage nothing if their grid has no shared memory.
 template <class T>
 void launch_summed_values(const Launcher& launcher, const ColumnGrid& tiling,

@@ -156,6 +156,33 @@ inline int64_t summing_warps(const Elements& part, int columns) {
   return ceil_div<int64_t>(part.space.count << summing_lanes_log2(columns), kWarp * kValueBatch);
 }
 
+// A position's 16-bit values are at most kMostWordCopies packs, each of which has a lane.
+constexpr int kValuePackSlots = kMostWordCopies * kPackBytes / 2;
+
+// The positions that a lane takes at once. Their gradients need more registers.
+PACE_HD constexpr int pack_batch(bool sums) { return sums ? 2 : 4; }
+
+inline int pack_lanes_log2(int columns) { return log2_above(columns * 2 / kPackBytes); }
+
+template <class T>
+ColumnGrid tile_value_packs(const Device& device, const PlanRef<T>& plan, const Elements& part,
+                            const ColumnSteps& steps) {
+  const Operand& wide = steps.sums_out ? part.gate : part.out;
+  const bool is_packed =
+      (steps.sums_out ? steps.gate : steps.out) == 2 &&
+      (uintptr_t(wide.data) | wide.strides[0] | 2 * steps.count) % kPackBytes == 0;
+  if (size_of(part.dtype) != 2 || !is_packed || part.space.ndim > 1 ||
+      steps.count > kValuePackSlots || bool(part.gate.data) != steps.sums_out)
+    return {};
+  // The kernel counts in 32 bits.
+  for (const Operand* operand : {&part.x, &part.gate, &part.out})
+    if (operand->strides[0] != int(operand->strides[0]) || part.space.count > 1 << 29) return {};
+  const int64_t lanes = part.space.count << pack_lanes_log2(steps.count);
+  return tile_all_columns(device, plan, kValuePackSlots,
+                          ceil_div<int64_t>(lanes, kWarp * pack_batch(steps.sums_out)),
+                          part.space.count * steps.count * 2);
+}
+
 // ---- Any layout, and coefficient gradients ----
 
 // Each thread keeps to one column. A block takes 2^columns_log2 neighbouring columns, and one chunk
