@@ -129,19 +129,16 @@ PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order,
     const bool root = mode != Mode::kReciprocal;
     const int halves = (mode == Mode::kSqrt ? 1 : (root ? -1 : -2)) - 2 * order;
     const auto sign_to_copy = bits_of(order % 2 == 0 ? T(-0.0) : T(0));
+    const T least_defined = root && !switches.is_unit() ? T(0) : -kInfinity<T>;
     by_size(order <= 1, x, [&](auto ordinary) {
       PACE_EACH(e, N) {
         const int exponent = reduce_binades<ordinary.value>(x[e], root).exponent * halves >> 1;
         const T scaled = scale_by_power_of_two<ordinary.value>(y[e], exponent);
-        y[e] = bit_cast<T>(bits_of(scaled) ^ (bits_of(x[e]) & sign_to_copy));
+        const T with_its_sign = bit_cast<T>(bits_of(scaled) ^ (bits_of(x[e]) & sign_to_copy));
+        y[e] = x[e] < least_defined ? kNan<T> : with_its_sign;
       }
     });
-    if (switches.is_unit()) {
-      const T eps = stored.eps;
-      PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? T(0) : y[e];
-    } else if (root) {
-      PACE_EACH(e, N) y[e] = x[e] < 0 ? kNan<T> : y[e];
-    }
+    if (const T eps = stored.eps; eps > 0) PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? T(0) : y[e];
   }
 }
 
