@@ -9,6 +9,7 @@ project(
     'b_ndebug=if-release',
     'c_std=c99',
     'cpp_std=c++17',
+    'unity=on',
     'warning_level=2',
   ],
 )

@@ -33,7 +33,7 @@ void require_like_result(const View& view, const pace_table& table, const View& 
                name_of(view.dtype), name_of(x.dtype));
 }
 
-ColumnCoeffs checked_sums(const View& sums, const pace_table& table) {
+ColumnCoeffs checked_column_sums(const View& sums, const pace_table& table) {
   if (!sums.given) return {};
   PACE_REQUIRE(sums.ndim == 3 && sums.shape[0] == table.pieces &&
                    sums.shape[1] == table.degree + 1 && sums.shape[2] == table.columns,
@@ -51,7 +51,7 @@ void run_columns(const pace_table& table, bool is_gradient, const View& x, const
   const bool shares_x = table.column_use == PACE_VALUES, sums_out = shares_x && is_gradient;
   require_like_result(gate, table, x);
   sums_out ? out.require_like(x) : require_like_result(out, table, x);
-  const ColumnCoeffs sums = checked_sums(grad_coeffs, table);
+  const ColumnCoeffs sums = checked_column_sums(grad_coeffs, table);
   for (const View* result : {&out, &grad_coeffs}) {
     result->require_distinct_elements();
     require_apart(*result, table);

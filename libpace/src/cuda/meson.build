@@ -37,25 +37,31 @@ cuda_args += [
   '-DPACE_PREFETCH=@0@'.format(get_option('prefetch').to_int()),
 ]
 dependencies += dependency('dl')
+# nvcc takes two seconds to start on a file, so Meson joins them in fours, which take equally long.
 sources += files(
-  'backend.cu',
-  'choice.cpp',
-  'columns/channels.cu',
-  'columns/run.cu',
-  'columns/sweep.cu',
-  'columns/value_packs.cu',
-  'columns/values.cu',
+  'rows/held_softmax.cu',
   'elementwise/gate_backward.cu',
+  'backend.cu',
+  'runtime.cu',
+
+  'rows/streamed_softmax.cu',
+  'columns/sweep.cu',
+  'columns/channels.cu',
+  'gpus.cu',
+
+  'elementwise/scalar.cu',
   'elementwise/gradient.cu',
   'elementwise/packed_double.cu',
+  'columns/run.cu',
+
   'elementwise/packed_float.cu',
+  'columns/values.cu',
   'elementwise/packed_high_degree.cu',
-  'elementwise/scalar.cu',
-  'gpus.cu',
   'prepare.cu',
+
   'rows/held_norm.cu',
-  'rows/held_softmax.cu',
   'rows/streamed_norm.cu',
-  'rows/streamed_softmax.cu',
-  'runtime.cu',
+  'columns/value_packs.cu',
+
+  'choice.cpp',
 )

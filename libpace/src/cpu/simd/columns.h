@@ -7,10 +7,19 @@
 namespace pace::cpu {
 namespace {
 
+// Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
 template <class T>
-void process_columns(const CpuTable<T>& source, const ColumnRun<T>& run) {
+PACE_INLINE BatchTable<T> without_hardware(const CpuTable<T>& source) {
   BatchTable<T> table(source);
   table.format = kDtypeOf<T>;
+  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
+  if (table.switches.mode >= Mode::kExp) __builtin_unreachable();
+  return table;
+}
+
+template <class T>
+void process_columns(const CpuTable<T>& source, const ColumnRun<T>& run) {
+  const BatchTable<T> table = without_hardware(source);
   const int sums_per_row = SumsLayout<T>::under(table).sums_per_piece();
   alignas(kVectorBytes) Batch<T> x, t;
   alignas(kVectorBytes) Batch<int> piece, row;
@@ -70,9 +79,7 @@ PACE_INLINE void evaluate_across(const ValueTable<T>& table, int columns, T x, i
 // The lanes run along the columns, whose coefficients then need no gathering.
 template <class T>
 void evaluate_values(const CpuTable<T>& source, const ValueRun<T>& run) {
-  ValueTable<T> table{BatchTable<T>(source), run.coeffs, run.stride};
-  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
-  if (table.switches.mode >= Mode::kExp) __builtin_unreachable();
+  const ValueTable<T> table{without_hardware(source), run.coeffs, run.stride};
   ValueTable<T> plain = table;
   plain.switches.mode = Mode::kExtend;
   alignas(kVectorBytes) Batch<T> t;

@@ -4,14 +4,12 @@
 namespace pace::cuda {
 namespace {
 
-constexpr int N = kPackSize<uint16_t>;
-
 // The words of a lane's columns are in slots of its own banks, kMostWordCopies apart.
 template <bool kSums>
 __global__ void __launch_bounds__(kResidentThreads)
     value_packs_kernel(const PlanRef<float> plan, const __grid_constant__ Elements part,
                        const int columns, const int lanes_log2) {
-  constexpr int K = pack_batch(kSums);
+  constexpr int N = kPackSize<uint16_t>, K = pack_batch(kSums);
   const int lanes = 1 << lanes_log2, lane = threadIdx.x & (lanes - 1);
   const auto staged = stage_columns(plan, kValuePackSlots, [&](int slot) {
     return smaller((slot & (lanes - 1)) * N + slot / kMostWordCopies, columns - 1);
