@@ -66,8 +66,7 @@ __global__ void __launch_bounds__(kChannelThreads, kResidentThreads / kChannelTh
       widen<S>(next, dtype, values);
       next_at = offset_of(item + kChannelThreads);
       next = load(x, next_at);
-      // This guess is right except at a line's end.
-      if (const uint32_t later = at + kPacksAhead * uint32_t(next_at - at); later < end) {
+      if (const int later = offset_of(item + kPacksAhead * kChannelThreads); later < end) {
         prefetch_line<Cache::kL2>(x + later);
         if (gate) prefetch_line<Cache::kL2>(gate + later);
       }
