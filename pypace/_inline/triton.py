@@ -74,14 +74,16 @@ def ptx(code: str, dtype: str, *operands: Node) -> Node:
 
 
 def jit(parameters: str, body: str) -> Any:
-    """The function with this text."""
+    """The function with this text. Its attribute `shuffles` says whether it reads other lanes."""
     # Triton tells functions apart by their names, and reads their text as a traceback would.
     name = "pace_" + hashlib.sha256(f"{parameters}{body}".encode()).hexdigest()[:16]
     text, file = f"def {name}({parameters}):\n{textwrap.indent(body, '    ')}\n", f"<{name}>"
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
     exec(compile(text, file, "exec"), scope)
-    return triton.jit(scope[name])
+    function = triton.jit(scope[name])
+    function.shuffles = "shfl." in body
+    return function
 
 
 @keeping_subnormals()

@@ -135,6 +135,13 @@ def test_every_kind_of_table(kind):
     check(on_a_grid(*shapes(40, 40), dtype=torch.float16), is_causal=True, **TABLES[kind]())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["uneven", "fixed cubics"])
+def test_an_exp_that_shuffles_with_wide_heads(kind):
+    inputs = on_a_grid(*shapes(150, 150, 128, 128), dtype=torch.float16)
+    check(inputs, is_causal=True, scale=1 / 8, **TABLES[kind]())
+
+
 @triton.jit
 def _apply_exp(x, y, EXP: tl.constexpr, SIZE: tl.constexpr):
     places = tl.arange(0, SIZE)

@@ -120,7 +120,8 @@ class Kernels(NamedTuple):
         is_decoding = tuning.is_decoding(call.queries, call.group, call.keys, call.scores)
         if is_decoding and statistics is None and not options.dropout:
             return self._decode(call, options, result)
-        tiling = call.tiling("attend")
+        shuffles = call.gpu.is_hopper and self.exp.shuffles
+        tiling = call.tiling("attend_with_shuffles" if shuffles else "attend")
         outputs = _view(result), None if statistics is None else _view(statistics.mT)
         descriptors = call.descriptors(tiling.keys, operands.key, operands.value)
         arguments = *call.inputs, *outputs, *descriptors, *self, *call.rest

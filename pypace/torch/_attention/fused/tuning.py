@@ -31,9 +31,15 @@ class Tiling(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
 
 
-# By kernel, and then by the widest head that each serves.
+# By kernel, and then by the widest head that each serves. An exp that shuffles waits more, which
+# smaller tiles make up for with a third block on each multiprocessor.
 _ON_HOPPER = {
     "attend": {128: Tiling(64, 64, 4, 3), 256: Tiling(128, 32, 8, 3)},
+    "attend_with_shuffles": {
+        64: Tiling(64, 64, 4, 3),
+        128: Tiling(64, 32, 4, 3),
+        256: Tiling(128, 32, 8, 3),
+    },
     "for_queries": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)},
     "for_keys": {64: Tiling(64, 64, 4, 2), 128: Tiling(32, 64, 4, 3), 256: Tiling(32, 64, 8, 2)},
 }
