@@ -100,7 +100,13 @@ class WatchedTables(Tables):
         return self.used[function]
 
     def wants_bounds(self, query: torch.Tensor) -> bool:
-        return self._wants_ranges and _has_values(query) and not _private.is_watched()
+        may_be_fused = query.is_cuda and query.dtype.itemsize == 2
+        return (
+            not may_be_fused
+            and self._wants_ranges
+            and _has_values(query)
+            and not _private.is_watched()
+        )
 
     def apply(self, function: str, x: torch.Tensor) -> torch.Tensor:
         y = super().apply(function, x)
