@@ -138,7 +138,8 @@ PACE_HD void undo_mapping(Switches switches, const Bounds<T>& stored, int order,
         y[e] = x[e] < least_defined ? kNan<T> : with_its_sign;
       }
     });
-    if (const T eps = stored.eps; eps > 0) PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? T(0) : y[e];
+    if (const T eps = stored.eps; eps > 0)
+      PACE_EACH(e, N) y[e] = magnitude(x[e]) < eps ? T(0) : y[e];
   }
 }
 
