@@ -38,6 +38,17 @@ struct ColumnCoeffs {
   }
 };
 
+// Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
+PACE_HD void rule_out_hardware(Switches& switches) {
+  switches.arithmetic = PACE_ARITHMETIC_WIDE;
+#ifdef __CUDA_ARCH__
+  // nvcc makes no use of the other form.
+  __builtin_assume(switches.mode >= Mode::kExtend && switches.mode <= Mode::kZero);
+#else
+  if (switches.mode > Mode::kZero) __builtin_unreachable();
+#endif
+}
+
 // The rows of a batch, where the pieces of one column are `stride` rows apart.
 template <int N>
 PACE_HD void rows_of(const int (&piece)[N], int stride, const int (&first_row)[N], int (&row)[N]) {

@@ -43,24 +43,12 @@ PACE_HD T fused_downward(T a, T b, T c) {
   return step_outward(nearest, -int(fused(a, b, c - nearest) < 0));
 }
 
-// `clamp` in half the instructions on a GPU, where the sign of a zero does not matter.
-template <class T>
-PACE_HD T saturate_between(T value, T low, T high) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) == 4) {
-    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+&f"(value) : "f"(low), "f"(high));
-    return value;
-  }
-#endif
-  return clamp(value, low, high);
-}
-
 // Saturates each x at the outer points, and rounds it to its code.
 template <class Table, class T, int N>
 PACE_HD void round_to_codes(const Table& table, T (&x)[N]) {
   const T first = table.bounds->first, last = table.bounds->last;
   const T rounder = table.bounds->fixed.x_rounder;
-  PACE_EACH(e, N) x[e] = saturate_between(x[e], first, last) + rounder - rounder;
+  PACE_EACH(e, N) x[e] = at_most(at_least(x[e], first), last) + rounder - rounder;
 }
 
 // Horner's rule with each product truncated, and the last sum rounded and saturated to y's format.
@@ -86,7 +74,7 @@ PACE_HD void fixed_horner(const Table& table, const int (&piece)[N], const T (&t
   }
   PACE_EACH(e, N) {
     const T rounded = y[e] + fixed.tie_breaker + fixed.y_rounder - fixed.y_rounder;
-    y[e] = saturate_between(rounded, fixed.least, fixed.most);
+    y[e] = at_most(at_least(rounded, fixed.least), fixed.most);
   }
 }
 

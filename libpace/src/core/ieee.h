@@ -103,4 +103,27 @@ PACE_HD T scale_by_power_of_two(T x, int exponent) {
   return x * power_of_two<T>(clamp(exponent - normal, 1 - kBias, kBias)) * power_of_two<T>(normal);
 }
 
+// `larger` and `smaller` in one GPU instruction each. A NaN value stays, but a zero's sign may not.
+template <class T>
+PACE_HD T at_least(T value, T low) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(low));
+    return value;
+  }
+#endif
+  return larger(value, low);
+}
+
+template <class T>
+PACE_HD T at_most(T value, T high) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(high));
+    return value;
+  }
+#endif
+  return smaller(value, high);
+}
+
 }  // namespace pace

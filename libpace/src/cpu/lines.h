@@ -1,6 +1,8 @@
 // Converts lines of elements, of any dtype and step, to and from the arithmetic type.
 #pragma once
 
+#include <cstdlib>
+
 #include "cpu/cpu.h"
 #include "cpu/staging.h"
 
@@ -8,6 +10,16 @@ namespace pace::cpu {
 
 constexpr int kMostRows = 16;                     // that a kernel takes together, outside a panel
 constexpr int kLanesPerRow = kBatch / kMostRows;  // of the batch that holds the rows' totals
+
+// The elements of rows that are taken together, so that they stay in the L1 cache.
+template <class T>
+constexpr int64_t kCachedCount = 8192 / sizeof(T);
+
+// Whether neighbouring rows lie closer together than a row's elements, which are `step` bytes
+// apart.
+inline bool are_interleaved(const Operand& starts, int64_t step) {
+  return std::abs(starts.strides[0]) < std::abs(step);
+}
 
 // Converts `count` elements that are `step` bytes apart.
 template <class T>

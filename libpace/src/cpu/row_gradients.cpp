@@ -24,14 +24,14 @@ void for_each_stretch(int rows, int64_t width, bool interleaved, Visit visit) {
 // Calls kernel(share, rows) on all rows, and stores what it leaves in their `grad`.
 template <class T, class Kernel>
 void process_rows(const Geometry& geometry, const Line& line, int64_t shares, Kernel kernel) {
-  constexpr int64_t kCachedCount = 8192 / sizeof(T), kLongestInterleaved = 1 << 14;
+  constexpr int64_t kLongestInterleaved = 1 << 14;
   const int64_t width = line.width, padded = round_up<int64_t>(width, kSumLanes);
   const int threads = int(smaller<int64_t>(thread_count(geometry.count() * width), shares));
   geometry.for_each_part([&](const Elements& starts) {
     const Space& space = starts.space;
-    const bool interleaved = space.count > 1 && width <= kLongestInterleaved &&
-                             std::abs(starts.x.strides[0]) < std::abs(line.x_step);
-    const int64_t at_once = clamp<int64_t>(kCachedCount / padded, interleaved ? 16 : 1, kBatch);
+    const bool interleaved =
+        space.count > 1 && width <= kLongestInterleaved && are_interleaved(starts.x, line.x_step);
+    const int64_t at_once = clamp<int64_t>(kCachedCount<T> / padded, interleaved ? 16 : 1, kBatch);
     const int64_t room = round_up<int64_t>(at_once * padded, kBatch) + kBatch;
     const Buffer<T> scratch(threads * 4 * room);
     const int64_t length = ceil_div(space.count, shares);

@@ -20,11 +20,11 @@ class Rows {
     // Panels spare short rows their horizontal sums, and use the whole of each cache line where
     // neighbouring rows share it. They must be well filled, and not take much memory.
     constexpr int kShortRow = 64, kFewestRows = 16, kLongestRow = 1 << 17;
-    const bool interleaved = is_interleaved(x_) || is_interleaved(out_);
+    const bool interleaved =
+        are_interleaved(starts.x, line.x_step) || are_interleaved(starts.out, line.out_step);
     in_panels_ = starts.space.count >= kFewestRows &&
                  (width_ < kShortRow || (interleaved && width_ <= kLongestRow));
-    constexpr int64_t kCachedCount = 8192 / sizeof(T);
-    at_once_ = in_panels_ ? kBatch : int(clamp<int64_t>(kCachedCount / width_, 1, kMostRows));
+    at_once_ = in_panels_ ? kBatch : int(clamp<int64_t>(kCachedCount<T> / width_, 1, kMostRows));
   }
 
   int rows_at_once() const { return at_once_; }
@@ -54,10 +54,6 @@ class Rows {
   };
 
   int64_t panel_count() const { return (width_ + Word<T>::kSlots) * kBatch; }
-
-  bool is_interleaved(const Side& side) const {
-    return std::abs(side.starts.strides[0]) < std::abs(side.step);
-  }
 
   // Whether these rows follow one another without a gap.
   bool are_one_block(const Side& side, int64_t first, int count) const {

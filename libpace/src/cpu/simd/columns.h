@@ -7,13 +7,11 @@
 namespace pace::cpu {
 namespace {
 
-// Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
 template <class T>
 PACE_INLINE BatchTable<T> without_hardware(const CpuTable<T>& source) {
   BatchTable<T> table(source);
   table.format = kDtypeOf<T>;
-  table.switches.arithmetic = PACE_ARITHMETIC_WIDE;
-  if (table.switches.mode >= Mode::kExp) __builtin_unreachable();
+  rule_out_hardware(table.switches);
   return table;
 }
 

@@ -7,12 +7,6 @@
 
 namespace pace::cuda {
 
-// Tells the compiler that a table with columns has no hardware arithmetic or range reduction.
-PACE_DEVICE void rule_out_hardware(Switches& switches) {
-  switches.arithmetic = PACE_ARITHMETIC_WIDE;
-  __builtin_assume(switches.mode >= Mode::kExtend && switches.mode <= Mode::kZero);
-}
-
 // Copies the plan's index to shared memory, and the words of column_of(slot) to each slot. In the
 // table that it returns, a row is piece * slots + slot.
 template <class T, class ColumnOf>

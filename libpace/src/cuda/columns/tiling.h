@@ -175,8 +175,9 @@ ColumnGrid tile_value_packs(const Device& device, const PlanRef<T>& plan, const 
       steps.count > kValuePackSlots || bool(part.gate.data) != steps.sums_out)
     return {};
   // The kernel counts in 32 bits.
+  if (part.space.count > 1 << 29) return {};
   for (const Operand* operand : {&part.x, &part.gate, &part.out})
-    if (operand->strides[0] != int(operand->strides[0]) || part.space.count > 1 << 29) return {};
+    if (operand->strides[0] != int(operand->strides[0])) return {};
   const int64_t lanes = part.space.count << pack_lanes_log2(steps.count);
   return tile_all_columns(device, plan, kValuePackSlots,
                           ceil_div<int64_t>(lanes, kWarp * pack_batch(steps.sums_out)),

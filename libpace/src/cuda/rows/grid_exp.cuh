@@ -47,16 +47,8 @@ class GridExp {
  private:
   static constexpr int kSideBytes = 16 * kMostWordCopies;
 
-  // Here the weight vanishes once it is multiplied by factor(), so no cutoff is needed. NaN stays.
-  PACE_DEVICE static float at_least_vanishing(float difference) {
-    constexpr float kVanishing = -128;
-#if __CUDA_ARCH__ >= 800
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(difference) : "f"(kVanishing));
-    return difference;
-#else
-    return larger(difference, kVanishing);
-#endif
-  }
+  // Here the weight vanishes once it is multiplied by factor(), so no cutoff is needed.
+  static constexpr float kVanishing = -128;
 
   PACE_DEVICE float threshold(int offset) const {
     return *reinterpret_cast<const float*>(thresholds_ + offset);
@@ -67,7 +59,7 @@ class GridExp {
   PACE_DEVICE void locate(float greatest, const float (&x)[N], Visit visit) const {
     Reduced<float> reduced[N];
     const char* word[N];
-    PACE_EACH(e, N) reduced[e] = reduce_exp(at_least_vanishing(x[e] - greatest));
+    PACE_EACH(e, N) reduced[e] = reduce_exp(at_least(x[e] - greatest, kVanishing));
     if (!crowded_) {
       PACE_EACH(e, N) {
         const int offset = map_(reduced[e].argument);
